@@ -1,0 +1,1 @@
+"""Guards: each admits now, makes the caller wait, or rejects."""

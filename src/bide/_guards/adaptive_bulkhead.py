@@ -1,0 +1,143 @@
+"""A bulkhead that learns its limit from latency and overload errors."""
+
+import math
+
+from .. import _report, events
+from .._args import Duration, count
+from .._errors import AttemptTimeoutError
+from .._lock import LOCK
+from .._match import On, matcher, matches
+from .base import FAILURE, NEUTRAL, SUCCESS, Activity, Context, Ticket, Verdict
+from .bulkhead import Bulkhead
+
+# The latency aimed for, over that of the unloaded dependency. A short queue keeps it busy.
+_TOLERANCE = 1.45
+_MOST_GROWTH = 1.3
+_OVERLOAD_CUT = 0.75
+_LEAST_SAMPLES = 40
+_ROUNDS_BETWEEN_DIPS = 20
+# If halving the limit brings latency below this share, the dependency was still queueing.
+_STILL_QUEUEING = 0.62
+
+
+class LimitLearner:
+    """Finds a concurrency limit from latencies. No I/O and no clock.
+
+    After each round of samples the limit moves by the ratio of the latency aimed for to the mean
+    seen. Under lasting overload the unloaded latency never shows by itself, and a running average
+    would drift up with the queue. So it is measured now and then by a dip: the limit is halved
+    until that stops making calls faster. Rounds in which the limit was not reached change nothing.
+    """
+
+    def __init__(self, start: int, least: int, most: int) -> None:
+        self.limit = float(start)
+        self.saturated = False
+        self._least, self._most = least, most
+        self._unloaded = math.inf
+        self._rounds_to_dip = 0
+        self._before_dip: tuple[float, float] | None = None  # the limit, and its mean latency
+        self._cut_at = -math.inf
+        self._begin_round(start)
+
+    def succeeded(self, latency: float) -> None:
+        if self._to_skip > 0:
+            self._to_skip -= 1
+            return
+        self._samples += 1
+        self._total += latency
+        if self._samples >= max(_LEAST_SAMPLES, 2 * self.limit):
+            self._begin_round(self._next_limit(max(self._total / self._samples, 1e-9)))
+
+    def overloaded(self, now: float, began: float) -> None:
+        if began > self._cut_at:  # one cut for the calls that were in flight together
+            self._cut_at, self._before_dip = now, None
+            self._begin_round(self.limit * _OVERLOAD_CUT)
+
+    def _next_limit(self, latency: float) -> float:
+        if self._before_dip is not None:
+            limit, earlier = self._before_dip
+            if latency >= earlier * _STILL_QUEUEING or self.limit <= self._least:
+                self._unloaded, self._before_dip = latency, None
+                self._rounds_to_dip = _ROUNDS_BETWEEN_DIPS
+                return limit
+        elif not self.saturated:
+            return self.limit
+        elif self._rounds_to_dip > 0 and latency < 2 * _TOLERANCE * self._unloaded:
+            self._rounds_to_dip -= 1
+            step = min(_MOST_GROWTH, _TOLERANCE * self._unloaded / latency)
+            return self.limit * (step if step == _MOST_GROWTH else math.sqrt(step))
+        self._before_dip = (self.limit, latency)
+        return self.limit / 2
+
+    def _begin_round(self, limit: float) -> None:
+        self._to_skip = round(self.limit)  # calls admitted under the old limit
+        self.limit = min(self._most, max(self._least, limit))
+        self._samples, self._total, self.saturated = 0, 0.0, False
+
+
+class AdaptiveBulkhead(Bulkhead):
+    """A bulkhead that finds its limit from latency and overload errors.
+
+    Args:
+        start: The limit to start from: 20, or the nearer bound if that is outside them.
+        min_limit: The least that the limit is cut to.
+        max_limit: The most that it grows to.
+        on: The errors that mean overload. `AttemptTimeoutError` always does.
+
+    The other arguments are those of `Bulkhead`.
+    """
+
+    _keeps_tickets = True
+
+    def __init__(
+        self,
+        *,
+        start: int | None = None,
+        min_limit: int = 1,
+        max_limit: int = 1000,
+        on: On | None = None,
+        max_wait: Duration | None = None,
+        max_waiters: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        least = count("min_limit", min_limit)
+        most = count("max_limit", max_limit, least=least)
+        first = min(most, max(least, 20)) if start is None else count("start", start, least=least)
+        if first > most:
+            raise ValueError(f"start must be at most max_limit ({most}), not {start!r}")
+        self._bounds = (first, least, most)
+        self._on = (AttemptTimeoutError, *matcher(() if on is None else on))
+        super().__init__(first, max_wait=max_wait, max_waiters=max_waiters, name=name)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._learner = LimitLearner(*self._bounds)
+        self._limit = self._bounds[0]
+
+    def _occupy(self) -> Ticket:
+        ticket = [super()._occupy(), self._now()]
+        self._learner.saturated |= self._in_use >= self._limit
+        return ticket
+
+    def _call_begins(self, ticket: Ticket) -> None:
+        ticket[1] = self._clock()
+
+    def _judge(self, error: Exception, context: Context) -> Verdict:
+        # Other errors are often quick, and would pass for the unloaded latency.
+        return FAILURE if matches(self._on, error) else NEUTRAL
+
+    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
+        thread, began = ticket
+        with LOCK:
+            old = self._limit
+            if verdict is SUCCESS:
+                self._learner.succeeded(self._clock() - began)
+            elif verdict.failed:
+                self._learner.overloaded(self._clock(), began)
+            new = self._limit = round(self._learner.limit)
+            super()._exit(thread, verdict)
+        if new != old and _report.listeners:
+            _report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
+
+    def _activity(self) -> Activity:
+        return max(super()._activity(), Activity(self._limit != self._bounds[0]))
