@@ -1,0 +1,71 @@
+"""Retries, circuit breakers and rate limits on one scheduler, for asyncio, trio and threads."""
+
+from . import events
+from ._attempt import Attempt
+from ._backoff import Constant, Decorrelated, Exponential, Fibonacci, Linear
+from ._budget import BudgetStatistics, RetryBudget
+from ._delays import Delays, delays
+from ._errors import (
+    AttemptTimeoutError,
+    BideError,
+    BulkheadFullError,
+    CircuitOpenError,
+    GaveUpError,
+    RateLimitedError,
+    RejectedError,
+    TotalTimeoutError,
+    TryAgain,
+)
+from ._fallback import fallback
+from ._guards.adaptive_bucket import AdaptiveTokenBucket
+from ._guards.adaptive_bulkhead import AdaptiveBulkhead
+from ._guards.breaker import BreakerStatistics, CircuitBreaker
+from ._guards.bucket import TokenBucket
+from ._guards.bulkhead import Bulkhead, BulkheadStatistics
+from ._guards.limiter import Charge, LimiterStatistics
+from ._guards.window import SlidingWindow
+from ._hedge import Hedge
+from ._keyed import Keyed
+from ._policy import Policy, retrying
+from ._report import subscribe
+from .events import BreakerState
+
+__all__ = [
+    "AdaptiveBulkhead",
+    "AdaptiveTokenBucket",
+    "Attempt",
+    "AttemptTimeoutError",
+    "BideError",
+    "BreakerState",
+    "BreakerStatistics",
+    "BudgetStatistics",
+    "Bulkhead",
+    "BulkheadFullError",
+    "BulkheadStatistics",
+    "Charge",
+    "CircuitBreaker",
+    "CircuitOpenError",
+    "Constant",
+    "Decorrelated",
+    "Delays",
+    "Exponential",
+    "Fibonacci",
+    "GaveUpError",
+    "Hedge",
+    "Keyed",
+    "LimiterStatistics",
+    "Linear",
+    "Policy",
+    "RateLimitedError",
+    "RejectedError",
+    "RetryBudget",
+    "SlidingWindow",
+    "TokenBucket",
+    "TotalTimeoutError",
+    "TryAgain",
+    "delays",
+    "events",
+    "fallback",
+    "retrying",
+    "subscribe",
+]

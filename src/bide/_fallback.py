@@ -1,0 +1,65 @@
+"""`fallback`: a substitute result for a call that failed."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from . import _report, events
+from ._callables import AnyFunction, callback, decorate, is_async, name_of, refuse_awaitable
+from ._errors import MisuseError
+from ._match import On, matcher, matches
+from ._runtime import BLOCKING, Runtime, async_runtime
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
+    """Decorate a function so that `handler(error, *args, **kwargs)` answers when it fails.
+
+    Args:
+        handler: Supplies the result. It may be async if the function is.
+        on: The errors to fall back on. A cancellation never is one.
+    """
+    callback("handler", handler, may_be_async=True)
+    accepted = matcher(on)
+
+    def applies(fn: AnyFunction, error: Exception, runtime: Runtime, mark: Any) -> bool:
+        if isinstance(error, MisuseError) or runtime.is_interrupted(error, mark):
+            return False
+        if (applicable := matches(accepted, error)) and _report.listeners:
+            _report.emit(events.FallbackUsed(name_of(fn), error))
+        return applicable
+
+    def wrap_async(fn: AnyFunction) -> AnyFunction:
+        async def with_fallback(*args: Any, **kwargs: Any) -> Any:
+            runtime = async_runtime()
+            mark = runtime.mark()
+            try:
+                return await fn(*args, **kwargs)
+            except Exception as error:
+                if not applies(fn, error, runtime, mark):
+                    raise
+                result = handler(error, *args, **kwargs)
+                return await result if inspect.isawaitable(result) else result
+
+        return with_fallback
+
+    def wrap_blocking(fn: AnyFunction) -> AnyFunction:
+        if is_async(handler):
+            raise TypeError(f"the blocking {name_of(fn)} needs a plain handler, not {handler!r}")
+
+        def with_fallback(*args: Any, **kwargs: Any) -> Any:
+            mark, source = BLOCKING.mark(), fn
+            try:
+                result = fn(*args, **kwargs)
+            except Exception as error:
+                if not applies(fn, error, BLOCKING, mark):
+                    raise
+                result, source = handler(error, *args, **kwargs), handler
+            if hasattr(result, "__await__"):
+                refuse_awaitable(source, result)
+            return result
+
+        return with_fallback
+
+    return lambda fn: decorate(fn, wrap_async, wrap_blocking)

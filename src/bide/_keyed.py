@@ -1,0 +1,92 @@
+"""One guard or policy for each host or tenant, in bounded memory."""
+
+import itertools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+from ._args import count
+from ._budget import RetryBudget
+from ._callables import callback, name_of
+from ._guards.base import Activity, Guard
+from ._hedge import Hedge
+from ._lock import LOCK
+from ._policy import Policy
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+# How many of the least recently used are compared, which keeps eviction in constant time.
+_CANDIDATES = 16
+
+
+class Keyed(Generic[K, V]):
+    """`keyed[key]` gives the guard or policy for `key`, made by `factory(key)` on first use.
+
+    Past `max_keys`, the least recently used is dropped, preferring one that is at rest. One that is
+    still in use somewhere stays the one for its key, however many others there are.
+    """
+
+    def __init__(self, factory: Callable[[K], V], *, max_keys: int = 10_000) -> None:
+        self._factory = callback("factory", factory)
+        self._max_keys = count("max_keys", max_keys)
+        self._kept: OrderedDict[K, V] = OrderedDict()
+        # A healthy call leaves no trace in a breaker, so being referenced is the test of use.
+        self._dropped: weakref.WeakValueDictionary[K, Any] = weakref.WeakValueDictionary()
+
+    def __getitem__(self, key: K) -> V:
+        with LOCK:
+            if (value := self._find(key)) is not None:
+                return value
+        made = self._factory(key)
+        if not isinstance(made, Guard | Policy | RetryBudget | Hedge):
+            raise TypeError(f"factory must return a guard or a policy, not {made!r}")
+        with LOCK:
+            value = self._find(key)  # another thread may have been quicker
+            return self._keep(key, made) if value is None else value
+
+    def _find(self, key: K) -> V | None:
+        if (value := self._kept.get(key)) is not None:
+            self._kept.move_to_end(key)
+        elif (value := self._dropped.pop(key, None)) is not None:
+            self._keep(key, value)
+        return value
+
+    def _keep(self, key: K, value: V) -> V:
+        if len(self._kept) >= self._max_keys:
+            self._drop_one()
+        self._kept[key] = value
+        return value
+
+    def _drop_one(self) -> None:
+        ranks: dict[K, Activity] = {}
+        for key, value in itertools.islice(self._kept.items(), _CANDIDATES):
+            ranks[key] = (
+                value._activity() if isinstance(value, Guard | Policy) else Activity.AT_REST
+            )
+            if ranks[key] is Activity.AT_REST:
+                break
+        for key in ranks:
+            self._kept.move_to_end(key)  # so that the next search looks at others
+        victim = min(ranks, key=ranks.__getitem__)
+        self._dropped[victim] = self._kept.pop(victim)
+
+    def items(self) -> list[tuple[K, V]]:
+        """Return a snapshot of the keys that are kept, each with its guard or policy."""
+        with LOCK:
+            return list(self._kept.items())
+
+    def __contains__(self, key: K) -> bool:
+        with LOCK:
+            return key in self._kept
+
+    def __iter__(self) -> Any:
+        # Without this, Python would iterate by making keys 0, 1, 2 and so on, for ever.
+        return (key for key, _ in self.items())
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __repr__(self) -> str:
+        return f"<Keyed by {name_of(self._factory)}: {len(self)} of {self._max_keys} keys>"

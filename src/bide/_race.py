@@ -1,0 +1,141 @@
+"""Running the copies of one hedged attempt.
+
+The first copy runs in the caller's task, on the attempt's own tickets; each extra copy has a task
+and tickets of its own. To the attempt the race is one call: afterwards its list holds the tickets
+of the copy whose outcome it gets.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from . import _report, events
+from ._attempt import Attempt
+from ._errors import RejectedError
+from ._guards.base import NEUTRAL, OutOfTime, Ticket, exit_all
+from ._hedge import Hedge
+from ._runtime import async_runtime, current_clock
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
+
+
+class Race:
+    _group: "TaskGroup"
+
+    def __init__(self, attempt: Attempt, hedge: Hedge, call: Callable[[], Awaitable[Any]]) -> None:
+        self._attempt = attempt
+        self._plan = attempt._plan
+        self._hedge = hedge
+        self._call = call
+        self._runtime = async_runtime()
+        self._after = hedge._begin()
+        self._running = 0  # extra copies
+        self._finishers: list[tuple[int, Any, list[Ticket]]] = []  # copy, result, tickets
+        self._error: Exception | None = None  # the first copy's
+        self._error_stands = False  # it ended the race, so a cancellation must not replace it
+
+    async def run(self) -> Any:
+        clock = current_clock()
+        began = clock()
+        try:
+            result = await (self._call() if self._after == math.inf else self._compete())
+        finally:
+            self._error = None
+            for _, unwanted, tickets in self._finishers:
+                await self._let_go(tickets)
+                await self._attempt._hooks.discard(unwanted)
+        # For a first copy that lost this is too low, but still above the quantile, which is enough.
+        self._hedge._record(clock() - began)
+        return result
+
+    async def _compete(self) -> Any:
+        attempt = self._attempt
+        try:
+            async with anyio.create_task_group() as self._group:
+                self._group.start_soon(self._run_extra, 1)
+                await self._run_first()
+        except BaseException as escaped:
+            # What is not caught in a copy, such as KeyboardInterrupt, should not become a group.
+            if isinstance(escaped, BaseExceptionGroup) and len(escaped.exceptions) == 1:
+                raise escaped.exceptions[0] from escaped.exceptions[0].__cause__
+            if not (self._error_stands and isinstance(escaped, anyio.get_cancelled_exc_class())):
+                raise
+        if self._error is not None and (self._error_stands or not self._finishers):
+            raise self._error
+        copy, result, tickets = self._finishers[0]
+        if copy:
+            await self._let_go(attempt._tickets)
+            attempt._tickets += tickets
+            tickets.clear()
+            if _report.listeners:
+                _report.emit(events.HedgeWon(attempt._name, copy))
+        del self._finishers[0]
+        return result
+
+    async def _run_first(self) -> None:
+        attempt = self._attempt
+        try:
+            self._finishers.append((0, await self._call(), []))
+        except Exception as error:
+            self._error = error
+            cancelled = self._runtime.is_cancelled() or self._runtime.mark() > attempt._mark
+            if self._running and not cancelled:
+                await self._fail(attempt._tickets, error)
+                if self._running:
+                    return
+            self._error_stands = not self._finishers
+        self._group.cancel_scope.cancel()
+
+    async def _run_extra(self, copy: int) -> None:
+        await anyio.sleep(self._after)
+        if self._error is not None:
+            return
+        if copy < self._hedge._extra:
+            self._group.start_soon(self._run_extra, copy + 1)
+        tickets: list[Ticket] = []
+        self._running += 1
+        try:
+            if await self._admit(tickets):
+                if _report.listeners:
+                    _report.emit(events.HedgeStarted(self._attempt._name, copy))
+                self._finishers.append((copy, await self._call(), tickets))
+                tickets = []
+        except Exception as error:  # if it left the task, it could replace a native cancellation
+            if not self._runtime.is_cancelled():
+                await self._fail(tickets, error)
+        finally:
+            self._running -= 1
+            if self._finishers or (self._error is not None and not self._running):
+                self._group.cancel_scope.cancel()
+            await self._let_go(tickets)
+
+    async def _admit(self, tickets: list[Ticket]) -> bool:
+        """Pay for an extra copy and pass its guards, if all that needs no wait."""
+        paid: list[Any] = []
+        try:
+            for payer in (self._hedge, self._plan.budget):
+                if payer is not None:
+                    if not payer._try_spend():
+                        return False
+                    paid.append(payer)
+            await self._plan.admit(tickets, self._runtime, 0.0)
+            paid.clear()
+        except (RejectedError, OutOfTime):
+            return False
+        finally:
+            for each in paid:
+                each._refund()
+        return True
+
+    async def _fail(self, tickets: list[Ticket], error: Exception) -> None:
+        if self._attempt._hooks.is_local(error):
+            await self._let_go(tickets)
+        else:
+            await self._plan.release(tickets, error)
+
+    async def _let_go(self, tickets: list[Ticket]) -> None:
+        if pending := exit_all(self._plan.guards, tickets, NEUTRAL):
+            await pending

@@ -1,0 +1,81 @@
+"""A guard that makes calls fail or drag."""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._args import Duration, duration, number
+from .._guards.base import Guard, Ticket, Verdict
+from .._lock import LOCK
+from .._runtime import Runtime, current_clock
+
+
+@dataclass(frozen=True)
+class ChaosStatistics:
+    """The calls that a `Chaos` has seen, and how many of them it failed and delayed."""
+
+    calls: int
+    errors: int
+    delays: int
+
+
+class Chaos(Guard):
+    """Injects errors and latency ahead of a call. Use it inside the policy that is under test.
+
+    Args:
+        error_rate: The share of calls that raise `error` instead of running.
+        error: An exception, its class, or a function that makes one.
+        latency: How long a delayed call waits first. `instant()` and virtual time skip it.
+        latency_rate: The share of calls that are delayed.
+        seed: The same seed picks the same calls. `None` picks others in each run.
+        name: The name in its `repr`.
+    """
+
+    _keeps_tickets = False
+
+    def __init__(
+        self,
+        *,
+        error_rate: float = 0,
+        error: Exception | Callable[[], Exception] = ConnectionError,
+        latency: Duration = 0,
+        latency_rate: float = 1,
+        seed: int | None = 0,
+        name: str | None = None,
+    ) -> None:
+        if not callable(error) and not isinstance(error, Exception):
+            raise TypeError(f"error must be an exception or its class, not {error!r}")
+        self._error = error
+        self._error_rate = number("error_rate", error_rate, most=1)
+        self._latency = duration("latency", latency)
+        self._latency_rate = number("latency_rate", latency_rate, most=1) if self._latency else 0
+        self._rng = random.Random(seed)
+        self._seen = ChaosStatistics(0, 0, 0)
+        super().__init__(name, None)
+
+    def statistics(self) -> ChaosStatistics:
+        """Return a frozen snapshot."""
+        return self._seen
+
+    async def _admit(self, runtime: Runtime) -> Ticket:
+        with LOCK:
+            fails = self._rng.random() < self._error_rate
+            drags = self._rng.random() < self._latency_rate
+            seen = self._seen
+            self._seen = ChaosStatistics(seen.calls + 1, seen.errors + fails, seen.delays + drags)
+        clock = current_clock()
+        await runtime.sleep_until(clock, clock() + drags * self._latency)
+        if fails:
+            # A copy, so that tracebacks and notes do not pile up on one object.
+            raise copy.copy(self._error) if isinstance(self._error, Exception) else self._error()
+        return True
+
+    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
+        pass
+
+    def _blank_ticket(self) -> Ticket:
+        return True
+
+    def _describe(self) -> str:
+        return f"{self._error_rate:.0%} fail, {self._latency_rate:.0%} wait {self._latency:g} s"
