@@ -1,0 +1,67 @@
+"""Real Redis servers on free loopback ports."""
+
+import contextlib
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+
+INSTALLED = shutil.which("redis-server") is not None
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition} was not met in {timeout} s")
+        time.sleep(0.005)
+
+
+class Server:
+    """One redis-server, which keeps nothing on disk and can be killed, frozen and restarted."""
+
+    def __init__(self, directory, options):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port)]
+        self._command += ["--save", "", "--dir", directory, *options]
+
+    def start(self):
+        self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        wait_until(self._is_listening)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def _is_listening(self):
+        if self._process.poll() is not None:
+            raise RuntimeError(f"{self._command} exited with {self._process.returncode}")
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@contextlib.contextmanager
+def redis_server(*options):
+    """Yield a running `Server`, with its `.url` and `.port`. `options` go to redis-server."""
+    with tempfile.TemporaryDirectory() as directory:
+        server = Server(directory, options)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
