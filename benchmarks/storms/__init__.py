@@ -1,0 +1,1 @@
+"""Five ways in which a dependency fails, simulated on virtual time."""
