@@ -17,6 +17,8 @@ listeners: list[Callable[[events.Event], object]] = []
 # Told the policy's name and the outcome of each call that was not cancelled. Metrics need that of
 # every success, which is too frequent to make an event for.
 call_observers: list[Callable[[str | None, Outcome], object]] = []
+# Told of each guard that is made, or whose state or limit changes. An event has only its name.
+guard_observers: list[Callable[[Any], object]] = []
 
 
 def subscribe(listener: Callable[[events.Event], object]) -> Callable[[], None]:
@@ -48,14 +50,24 @@ def emit(event: events.Event) -> None:
     # Without a handler, logging would print warnings to stderr, which a library should not cause.
     if logger.hasHandlers():
         _log(event)
-    for listener in listeners.copy():
+    _tell(listeners, event)
+
+
+def guard_changed(guard: object) -> None:
+    if guard_observers:
+        _tell(guard_observers, guard)
+
+
+def _tell(registry: list[Callable[[Any], object]], news: object) -> None:
+    for listener in registry.copy():
         try:
-            listener(event)
+            listener(news)
         except Exception as error:
             _log_failure(listener, error)
 
 
 def count_call(name: str | None, outcome: Outcome) -> None:
+    # Not through `_tell`: this is on the path of every success.
     for observer in call_observers.copy():
         try:
             observer(name, outcome)
@@ -72,19 +84,23 @@ def _log_failure(listener: object, error: Exception) -> None:
 def log(level: int, name: str | None, message: str, **fields: object) -> None:
     """Log `message`, a %-template over `fields`, which also become `bide_*` extras."""
     if logger.isEnabledFor(level):
-        # Escaped, so that a name cannot start a line of its own.
-        fields["name"] = "unnamed" if name is None else repr(str(name))[1:-1]
+        fields["name"] = "unnamed" if name is None else _escaped(name)
         extra = {f"bide_{key}": value for key, value in fields.items()}
         logger.log(level, "%(name)s: " + message, fields, extra=extra)
+
+
+def _escaped(text: str) -> str:
+    """So that it cannot start a line of its own, or steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _log(event: events.Event) -> None:
     """Rejections and waits come in floods, and are left to metrics."""
     match event:
-        case events.RetryScheduled(name, attempt, delay, _, error):
+        case events.RetryScheduled(name, attempt, delay, cause, error):
             message = "attempt %(attempt)d failed with %(error_type)s; retrying in %(delay).3g s"
-            kind = type(error).__name__
-            log(logging.WARNING, name, message, attempt=attempt, delay=delay, error_type=kind)
+            fields = {"attempt": attempt, "delay": delay, "cause": cause}
+            log(logging.WARNING, name, message, error_type=type(error).__name__, **fields)
         case events.GaveUp(name, attempts, _, reason, error):
             message = "gave up on %(error_type)s after attempt %(attempt)d (%(reason)s)"
             kind = type(error).__name__

@@ -8,6 +8,7 @@ from ._errors import GuardKind
 from ._scheduler import Cause, Reason
 
 __all__ = [
+    "BreakerState",
     "BreakerStateChanged",
     "Event",
     "FallbackUsed",
@@ -42,7 +43,8 @@ class Event:
 class RetryScheduled(Event):
     """Attempt number `attempt` failed, and the next starts in `delay` seconds.
 
-    `cause` is what set the delay. `error` is a `TryAgain` if `until` refused the result.
+    `cause` is what set the delay: `"backoff"`, the server's `"hint"`, or the known wait at the
+    `"breaker"` or `"limiter"`. `error` is a `TryAgain` if `until` refused the result.
     """
 
     attempt: int
@@ -53,7 +55,12 @@ class RetryScheduled(Event):
 
 @dataclass(frozen=True)
 class GaveUp(Event):
-    """A policy stopped retrying, `elapsed` seconds into the call, and raises `error`."""
+    """A policy stopped retrying, `elapsed` seconds into the call, and raises `error`.
+
+    `reason` is what ran out (`"attempts"`, `"backoff"`, `"total_timeout"`, `"budget"`), the guard
+    that refused a retry (`"breaker"`, `"limiter"`, `"bulkhead"`), `"max_retry_after"`, or
+    `"exhausted"` if an inner policy had already given up.
+    """
 
     attempts: int
     elapsed: float
