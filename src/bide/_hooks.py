@@ -1,8 +1,10 @@
 """What an adapter, such as an HTTP client, can add to one call under a policy."""
 
+import weakref
 from typing import Any
 
 from ._guards.base import NEUTRAL, SUCCESS, Ticket, exit_all
+from ._lock import LOCK
 from ._plan import Plan
 
 
@@ -33,15 +35,33 @@ NO_HOOKS = Hooks()
 class Held:
     """The guards of an attempt whose work outlasts the call, such as a streamed response."""
 
+    __slots__ = ("__weakref__", "_plan", "_policy", "_tickets")
+
     def __init__(self, plan: Plan, tickets: list[Ticket]) -> None:
         self._plan = plan
         self._tickets = tickets
 
+    def outlive(self, policy: object) -> None:
+        """Take charge of the guards: if this is dropped without a release, they are freed."""
+        self._policy = policy  # kept alive, so that a `Keyed` knows that it is in use
+        weakref.finalize(self, _abandon, self._plan, self._tickets).atexit = False
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether `release` may suspend."""
+        return any(guard._is_remote for guard in self._plan.guards)
+
     async def release(self, error: BaseException | None = None) -> None:
-        """Exit the guards, if that is still to do. Only remote guards make this suspend."""
+        """Exit the guards, if that is still to do. An error that is no `Exception` is neutral."""
+        with LOCK:  # one thread may close a stream while another reads it
+            tickets = self._tickets.copy()
+            self._tickets.clear()
         if isinstance(error, Exception):
-            await self._plan.release(self._tickets, error)
-        elif pending := exit_all(
-            self._plan.guards, self._tickets, SUCCESS if error is None else NEUTRAL
-        ):
+            await self._plan.release(tickets, error)
+        elif pending := exit_all(self._plan.guards, tickets, SUCCESS if error is None else NEUTRAL):
             await pending
+
+
+def _abandon(plan: Plan, tickets: list[Ticket]) -> None:
+    if pending := exit_all(plan.guards, tickets, NEUTRAL):
+        pending.close()  # the collector cannot wait for a server, so a remote lease must expire

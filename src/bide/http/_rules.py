@@ -1,0 +1,105 @@
+"""What an HTTP error means. No I/O, and no client is imported: their errors are known by name."""
+
+import functools
+from enum import Enum, auto
+
+from .._errors import RejectedError
+from .._hints import headers_of, retry_after, status_of
+
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
+
+
+class Fault(Enum):
+    """What went wrong below HTTP."""
+
+    PERMANENT = auto()  # a certificate, a local mistake or a rejection
+    POOL = auto()  # no connection was free here, so nothing was sent
+    UNSENT = auto()
+    BROKEN = auto()  # the request may have arrived
+
+
+_NAMES = {
+    Fault.PERMANENT: """
+        ssl.SSLError urllib3.CertificateError urllib3.ClosedPoolError
+        httpx.LocalProtocolError httpx.UnsupportedProtocol aiohttp.ServerFingerprintMismatch
+    """,
+    Fault.POOL: "httpx.PoolTimeout urllib3.EmptyPoolError",
+    # urllib3's NewConnectionError is a ConnectTimeoutError.
+    Fault.UNSENT: """
+        httpx.ConnectError httpx.ConnectTimeout httpx.ProxyError
+        requests.ConnectTimeout urllib3.ConnectTimeoutError
+        aiohttp.ClientConnectorError aiohttp.ConnectionTimeoutError
+    """,
+    Fault.BROKEN: """
+        builtins.ConnectionError builtins.TimeoutError
+        ssl.SSLEOFError ssl.SSLZeroReturnError ssl.SSLSyscallError ssl.SSLWantReadError
+        httpx.TransportError
+        requests.ConnectionError requests.Timeout requests.ChunkedEncodingError
+        urllib3.ProtocolError urllib3.TimeoutError
+        aiohttp.ClientConnectionError aiohttp.ClientPayloadError
+    """,
+}
+_FAULTS = {name: fault for fault, names in _NAMES.items() for name in names.split()}
+
+
+@functools.lru_cache(maxsize=256)
+def _fault_of_type(kind: type) -> Fault | None:
+    if issubclass(kind, RejectedError):
+        return Fault.PERMANENT
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0].removesuffix("2")  # httpx2 has httpx's names
+        if fault := _FAULTS.get(f"{package}.{base.__name__}"):
+            return fault
+    return None
+
+
+def wrapped(error: BaseException) -> list[BaseException]:
+    """List `error` and what it wraps, outermost first.
+
+    Not `__context__`, which may be any error that the caller happened to be handling.
+    """
+    found = [error]
+    for link in found:
+        for inner in (link.__cause__, *link.args):
+            if isinstance(inner, BaseException) and not any(inner is each for each in found):
+                found.append(inner)
+    return found
+
+
+def fault_of(error: BaseException) -> Fault | None:
+    """Classify a transport error. A vague one, such as requests' own, by what it wraps."""
+    faults = {_fault_of_type(type(link)) for link in wrapped(error)}
+    return next((fault for fault in Fault if fault in faults), None)
+
+
+def _with_status(error: BaseException) -> BaseException | None:
+    return next((link for link in wrapped(error) if status_of(link) is not None), None)
+
+
+def throttled(error: BaseException) -> bool:
+    """Whether `error` says "slow down": status 429, or 403 with a spent quota or a hint."""
+    source = _with_status(error)
+    status = status_of(source)
+    if status == 403:  # GitHub puts its quota headers on every 403, a lack of permission too
+        spent = headers_of(source).get("x-ratelimit-remaining") == "0"
+        return spent or retry_after(source) is not None
+    return status == 429
+
+
+def transient(error: BaseException) -> bool:
+    """Whether another attempt might succeed. It does not say that another is safe.
+
+    True of connection failures, timeouts, throttling, and statuses 408, 500, 502, 503, 504 and 529,
+    as raised by httpx, httpx2, requests, aiohttp and the SDKs built on them. False of certificate
+    failures and local mistakes.
+    """
+    status = status_of(_with_status(error))
+    if status is not None and status >= 400:
+        return status in _TRANSIENT_STATUSES or throttled(error)
+    return fault_of(error) not in (None, Fault.PERMANENT)
+
+
+def outage(error: BaseException) -> bool:
+    """Whether `error` counts against the server's health."""
+    return transient(error) and not throttled(error) and fault_of(error) is not Fault.POOL

@@ -1,0 +1,26 @@
+"""Drop-in httpx2 clients that send every request under a policy."""
+
+import httpx2
+
+from ._httpx import AsyncMixin, BlockingMixin
+
+__all__ = ["AsyncClient", "Client"]
+
+
+class AsyncClient(AsyncMixin, httpx2.AsyncClient):
+    """An `httpx2.AsyncClient` that retries, paces itself and stops calling a dead origin.
+
+    Args:
+        policy: One policy for all origins, or a function or `Keyed` from origin to policy. By
+            default each origin gets a `bide.http.policy()`.
+        idempotent: Which other requests are safe to repeat: all, or those that a function accepts.
+        **options: The client's own arguments.
+    """
+
+    _library = httpx2
+
+
+class Client(BlockingMixin, httpx2.Client):
+    """The blocking `httpx2.Client`, with the arguments of `AsyncClient`."""
+
+    _library = httpx2
