@@ -77,7 +77,7 @@ async def healthy_breaker(rng, *, calls=1_000_000):
 
 
 async def worker_pool(rng, *, workers=(10, 40), phase=30, service=0.05, spread=0.25):
-    """An adaptive bulkhead before workers with an unbounded queue, at three times their capacity."""
+    """An adaptive bulkhead before workers with an unbounded queue, at thrice their capacity."""
     bulkhead, free_at, served = bide.AdaptiveBulkhead(max_wait=0), [], []
 
     @bulkhead

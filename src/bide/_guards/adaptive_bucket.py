@@ -13,11 +13,14 @@ from .bucket import TokenBucket
 # While searching, the rate doubles in this many seconds, and by at most this factor per success.
 _DOUBLING_TIME = 0.25
 _MOST_GROWTH = 1.5
-# The cut that ends a search, which overshoots; and any later cut.
-_SEARCH_CUT = 0.7
+# The cut below the ceiling after an episode, and the cut when nothing gets through.
 _CUT = 0.9
-# Seconds of demand that it takes to climb back to the rate that was last throttled.
+_DEEP_CUT = 0.7
+# Seconds of demand that it takes to climb back to the rate that was last throttled, at and above
+# a reference rate. Slower clients climb sooner, which evens out clients that share a quota.
 _RETURN_TIME = 2.5
+_REFERENCE_RATE = 40.0
+_FAIRNESS = 1 / 3
 # Growth is reported in steps of this factor.
 _REPORTED_STEP = 1.1
 
@@ -36,7 +39,7 @@ class RateLearner:
         self._least, self._most = least, most
         self._recent = RollingSum(1.0)  # admitted and not throttled
         self._cut_at = -math.inf
-        self._admitted_since_cut = 0.0
+        self._calls_since_cut = 0
         self._guessing = False
         self._ceiling: float | None = None  # None while searching
         self._return_time = _RETURN_TIME
@@ -45,9 +48,12 @@ class RateLearner:
 
     def admitted(self, now: float, cost: float, *, waited: bool) -> None:
         self._recent.add(now, cost)
-        self._admitted_since_cut += cost
+        self._calls_since_cut += 1
         if waited:
             self._demand += cost / self.rate
+
+    def corrected(self, now: float, difference: float) -> None:
+        self._recent.add(now, difference)
 
     def succeeded(self, admitted_at: float, cost: float) -> None:
         if not self._demand or admitted_at <= self._cut_at:
@@ -71,21 +77,25 @@ class RateLearner:
         if self._guessing:
             # A burst says little about the rate, so search upwards from what got through.
             self._set(recent)
+        elif self._calls_since_cut <= 1:
+            # Nothing gets through. When that ends, the quota may be anywhere above.
+            self._ceiling = None
+            self._set(self.rate * _DEEP_CUT)
         else:
-            # Between two episodes the server was the limit: what it accepted is about its quota.
-            span = now - self._cut_at
-            accepted = (self._admitted_since_cut - cost) / span if span > 0 else 0.0
+            # The sooner the throttling came back, the further the rate is above the quota.
+            share = 1 - 1 / (self._calls_since_cut + 4)
+            # A search overshoots. Where an episode costs a pause, too slow is the cheaper error.
             if self._ceiling is None:
-                self._ceiling = self.rate * _SEARCH_CUT
-            elif self._climbed < self._return_time / 2:
-                self._ceiling = min(self.rate, max(accepted, self.rate * _SEARCH_CUT))
-            else:
-                self._ceiling = self.rate
+                share *= 0.58 if pause else 0.85
+            elif pause:
+                share *= 0.93
+            self._ceiling = self.rate * share
             self._set(self._ceiling * _CUT)
-        # Where each episode costs a pause, probing pays less often.
-        self._return_time = _RETURN_TIME + min(4 * pause, 60.0)
+        slowness = min(1.0, max(self.rate, 1.0) / _REFERENCE_RATE) ** _FAIRNESS
+        self._return_time = _RETURN_TIME * slowness + min(4 * pause, 60.0)
         self._cut_at = now
-        self._admitted_since_cut = self._climbed = self._demand = 0.0
+        self._calls_since_cut = 0
+        self._climbed = self._demand = 0.0
 
     def _set(self, rate: float) -> None:
         self.rate = min(self._most, max(self._least, rate))
@@ -168,7 +178,7 @@ class AdaptiveTokenBucket(TokenBucket):
         )
 
     def _adjust(self, now: float, ticket: Ticket, actual: float, *, settling: bool) -> None:
-        self._learner.admitted(now, actual - ticket[1], waited=False)
+        self._learner.corrected(now, actual - ticket[1])
         if self._rate < math.inf:
             super()._adjust(now, ticket, actual, settling=settling)
 
