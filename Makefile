@@ -1,0 +1,75 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+# Names on PATH, or paths. uv downloads those that it cannot find.
+PYTHONS ?= 3.11 3.12 3.13 3.14 3.14t
+
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python
+BENCHMARKS := overhead scale metrics soak storms http_overhead http_quota redis_fleet
+# The tests that need no extra.
+CORE_TESTS := tests/core tests/overload tests/cancellation tests/properties tests/threads
+CORE_SOURCE := --omit='*/http/*,*/redis/*,*/otel.py,*/prometheus.py,*/_metrics.py'
+
+.PHONY: demo test lint coverage test-all bench docs package clean
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+coverage: $(VENV)/.dev
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -q -n 2 $(CORE_TESTS) tests/telemetry tests/testing tests/http
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --skip-covered --show-missing --precision=1 --fail-under=98 $(CORE_SOURCE)
+
+# The whole suite on each Python, then the core with the oldest anyio that is allowed. Several
+# clients have no free-threaded build, or turn the GIL back on, so there the core runs alone.
+test-all: $(UV)
+	set -e; for python in $(PYTHONS); do \
+	  $(UV) venv --quiet --clear --python $$python .venv-all; \
+	  .venv-all/bin/python -VV; \
+	  if .venv-all/bin/python -VV | grep -q free-threading; \
+	  then group=core tests="$(CORE_TESTS)"; else group=dev tests=tests; fi; \
+	  $(UV) pip install --quiet --python .venv-all -e . --group $$group; \
+	  .venv-all/bin/python -m pytest -q -n 2 --dist worksteal $$tests $(PYTEST_ARGS); \
+	done
+	$(UV) venv --quiet --clear --python $(BIN)/python .venv-all
+	$(UV) pip install --quiet --python .venv-all -e . --group core \
+	  "$$(sed -n 's/^dependencies = \["anyio>=\(.*\)"\]/anyio==\1/p' pyproject.toml)"
+	.venv-all/bin/python -m pytest -q -n 2 $(CORE_TESTS) $(PYTEST_ARGS)
+
+bench: $(VENV)/.dev $(VENV)/.bench
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(BENCH_ARGS); done
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+package: $(UV)
+	$(BIN)/python .ci/check_package.py $(UV)
+
+clean:
+	rm -rf .venv .venv-all dist site .coverage*
+
+$(UV):
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m ensurepip >/dev/null
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.base: pyproject.toml | $(UV)
+	$(INSTALL) -e '.[trio]'
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.docs: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) --group $*
+	touch $@
