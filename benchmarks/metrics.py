@@ -1,0 +1,66 @@
+"""What metrics add to a call that succeeds at once, beside the library's own increment."""
+
+import argparse
+import functools
+import timeit
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from prometheus_client import CollectorRegistry, Counter
+
+import bide
+import bide.otel
+import bide.prometheus
+
+from .table import print_table
+
+ALLOWANCE_NS = 1000
+
+
+def prometheus():
+    registry = CollectorRegistry()
+    counter = Counter("own", "", ["name", "outcome"], registry=registry)
+    return counter.labels("api", "success").inc, lambda: bide.prometheus.instrument(registry)
+
+
+def opentelemetry():
+    provider = MeterProvider([InMemoryMetricReader()])
+    counter = provider.get_meter("own").create_counter("own")
+    add = functools.partial(counter.add, 1, {"name": "api", "outcome": "success"})
+    return add, lambda: bide.otel.instrument(provider)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    calls, rounds = (1000, 3) if parser.parse_args().quick else (10_000, 50)
+
+    @bide.retrying(on=OSError, name="api")
+    def call():
+        pass
+
+    def nanoseconds(function):
+        return timeit.timeit(function, number=calls) / calls * 1e9
+
+    rows = []
+    for name, library in {"prometheus_client": prometheus, "OpenTelemetry": opentelemetry}.items():
+        increment, instrument = library()
+        timings = []
+        for _ in range(rounds):  # interleaved, so that drift touches all three alike
+            undo = instrument()
+            measured = nanoseconds(call)
+            undo()
+            timings.append((nanoseconds(call), measured, nanoseconds(increment)))
+        off, on, own = map(min, zip(*timings, strict=True))
+        extra = on - off - own
+        figures = (f"{figure:,.0f}" for figure in (off, on, own, extra))
+        rows.append([name, *figures, "yes" if extra <= ALLOWANCE_NS else "no"])
+    print_table(
+        f"A successful decorated call, in ns (best of {rounds} rounds)",
+        ["Library", "Metrics off", "Metrics on", "Its own increment", "bide adds", "Within 1 µs"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()
