@@ -1,9 +1,10 @@
 """A guard that makes calls fail or drag."""
 
-import copy
+import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from .._args import Duration, duration, number
 from .._guards.base import Guard, Ticket, Verdict
@@ -18,6 +19,38 @@ class ChaosStatistics:
     calls: int
     errors: int
     delays: int
+
+
+def _error_maker(error: Any) -> Callable[[], Exception]:
+    make = functools.partial(_copy, error) if isinstance(error, Exception) else error
+    if make is not error or isinstance(error, type):
+        try:
+            is_valid = isinstance(make(), Exception)
+        except TypeError as problem:
+            raise TypeError(
+                f"error must be something that Chaos can make, not {error!r}: "
+                "pass a function that makes one"
+            ) from problem
+    else:
+        is_valid = callable(error)
+    if not is_valid:
+        raise TypeError(f"error must be an exception, its class or a function, not {error!r}")
+    return make
+
+
+def _copy(error: Exception) -> Exception:
+    """So that tracebacks and notes do not pile up on one object.
+
+    `copy.copy` would pass `error.args` to a constructor that often takes something else.
+    """
+    builtin: Any = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    args = builtin.__reduce__(error)[1]
+    twin: Exception = builtin.__new__(type(error), *args)
+    builtin.__init__(twin, *args)
+    vars(twin).update(vars(error))
+    if hasattr(error, "__notes__"):
+        vars(twin)["__notes__"] = list(error.__notes__)
+    return twin
 
 
 class Chaos(Guard):
@@ -44,12 +77,10 @@ class Chaos(Guard):
         seed: int | None = 0,
         name: str | None = None,
     ) -> None:
-        if not callable(error) and not isinstance(error, Exception):
-            raise TypeError(f"error must be an exception or its class, not {error!r}")
-        self._error = error
+        self._make_error = _error_maker(error)
         self._error_rate = number("error_rate", error_rate, most=1)
         self._latency = duration("latency", latency)
-        self._latency_rate = number("latency_rate", latency_rate, most=1) if self._latency else 0
+        self._latency_rate = number("latency_rate", latency_rate, most=1) * bool(self._latency)
         self._rng = random.Random(seed)
         self._seen = ChaosStatistics(0, 0, 0)
         super().__init__(name, None)
@@ -67,8 +98,7 @@ class Chaos(Guard):
         clock = current_clock()
         await runtime.sleep_until(clock, clock() + drags * self._latency)
         if fails:
-            # A copy, so that tracebacks and notes do not pile up on one object.
-            raise copy.copy(self._error) if isinstance(self._error, Exception) else self._error()
+            raise self._make_error()
         return True
 
     def _exit(self, ticket: Ticket, verdict: Verdict) -> None:

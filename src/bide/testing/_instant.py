@@ -1,11 +1,12 @@
 """`instant()`: bide's own waits take no time, and everything else runs as usual."""
 
 import bisect
-import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from .._args import Duration, duration
 from .._backoff import default_rng
 from .._lock import LOCK
 from .._runtime import FakeClock, Parker, async_runtime, fake_clocks
@@ -15,7 +16,13 @@ _TURNS_TO_SETTLE = 20
 
 
 class InstantClock(FakeClock):
-    """Real time, plus all the waits that were skipped."""
+    """What `with instant()` gives: real time plus the waits skipped. `jump(seconds)` skips more.
+
+    Attributes:
+        skipped: The seconds skipped so far. A wait's few real microseconds are not among them.
+    """
+
+    jump: Callable[[Duration], None]
 
     def __init__(self) -> None:
         super().__init__(lambda: time.monotonic() + self.skipped, self._skip)
@@ -23,8 +30,10 @@ class InstantClock(FakeClock):
         self._sleepers: list[tuple[float, int, Parker]] = []  # earliest first
         self._arrivals = itertools.count()
 
-    def _skip(self, seconds: float) -> None:
-        self.skipped += max(0.0, seconds)
+    def _skip(self, seconds: Duration) -> None:
+        seconds = duration("seconds", seconds)
+        with LOCK:
+            self.skipped += seconds
 
     async def park(self, parker: Parker, timeout: float, certain: bool) -> None:
         if not certain:
@@ -40,7 +49,7 @@ class InstantClock(FakeClock):
                 return await parker.park(timeout)  # until those before it are done
             with LOCK:
                 if not parker.is_woken():
-                    self._skip(due - self())
+                    self._skip(max(0.0, due - self()))
         finally:
             with LOCK:
                 was_first = self._sleepers[0] is sleeper
@@ -56,29 +65,42 @@ class InstantClock(FakeClock):
         return self._sleepers[0] is sleeper
 
 
-@contextlib.contextmanager
-def instant(*, seed: int | None = None) -> Iterator[InstantClock]:
-    """Skip bide's own waits (backoff, limiters, an open breaker), moving its clock instead.
+_active: list[InstantClock] = []  # the newest is in force
 
-    It applies to every task and thread. Real I/O, the program's own sleeps, and timeouts that
-    cancel an attempt run in real time. On virtual time it only seeds the jitter.
+
+class _Instant:
+    # Not @contextmanager, whose use as a decorator would silently miss an async function's body.
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> InstantClock:
+        with LOCK:
+            self._clock = fake_clocks[None] = InstantClock()
+            _active.append(self._clock)
+            self._rng_state = default_rng.getstate()
+            if self._seed is not None:
+                default_rng.seed(self._seed)
+        return self._clock
+
+    def __exit__(self, *exc_info: object) -> None:
+        with LOCK:
+            if self._seed is not None:
+                default_rng.setstate(self._rng_state)
+            _active.remove(self._clock)  # blocks in different tasks may end in any order
+            if _active:
+                fake_clocks[None] = _active[-1]
+            else:
+                del fake_clocks[None]
+
+
+def instant(*, seed: int | None = None) -> AbstractContextManager[InstantClock]:
+    """In a `with` block, skip bide's own waits (backoff, limiters, an open breaker).
+
+    bide's clock moves instead, for every task and thread. Real I/O, the program's own sleeps, and
+    timeouts that cancel an attempt run in real time. On virtual time it only seeds the jitter.
 
     Args:
         seed: Makes the jitter the same in every run.
-
-    Yields:
-        bide's clock: `skipped` is the seconds skipped so far, and `jump(seconds)` skips more.
     """
-    clock, outer, rng_state = InstantClock(), fake_clocks.get(None), default_rng.getstate()
-    fake_clocks[None] = clock
-    if seed is not None:
-        default_rng.seed(seed)
-    try:
-        yield clock
-    finally:
-        if seed is not None:
-            default_rng.setstate(rng_state)
-        if outer is None:
-            del fake_clocks[None]
-        else:
-            fake_clocks[None] = outer
+    return _Instant(seed)

@@ -47,6 +47,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return asyncio.TimerHandle(when, callback, args, self, context)
         return super().call_at(when, callback, *args, context=context)
 
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        await super().shutdown_default_executor()  # a virtual timeout would expire at once
+
     def close(self) -> None:
         super().close()
         fake_clocks.pop(self, None)
