@@ -242,7 +242,7 @@ class Attempt:
 
     def _is_retryable(self, error: Exception) -> bool:
         plan = self._plan
-        if isinstance(error, TryAgain):
+        if matches((TryAgain,), error):
             return True
         if isinstance(error, ExceptionGroup | RejectedError | MisuseError) and any(
             isinstance(leaf, MisuseError) or (isinstance(leaf, RejectedError) and plan.owns(leaf))

@@ -27,7 +27,7 @@ from ._runtime import (
     async_runtime,
     cancel_requests,
     current_clock,
-    loop_thread,
+    is_task_cancelled,
     run_blocking,
 )
 
@@ -103,7 +103,7 @@ class AttemptLoop:
         attempt = self._attempt
         if attempt is not None and attempt._stage == RETRYING and attempt._retries is not None:
             attempt._retries.refund()
-            if loop_thread() and (cancel_requests() or async_runtime().is_cancelled()):
+            if is_task_cancelled():
                 return
             warnings.warn(
                 f"a retry loop was left while {type(attempt._retries.error).__name__} awaited its "
@@ -119,7 +119,10 @@ def _accepts(attempt: Attempt, result: Any) -> bool:
     if until is None or until(result):
         attempt._succeed()
         return True
-    return not attempt._schedule(TryAgain(), result=result)
+    again = TryAgain()
+    # The call may have swallowed a cancellation. A scope's comes again in the backoff.
+    attempt._runtime.is_interrupted(again, attempt._mark)
+    return not attempt._schedule(again, result=result)
 
 
 def _hand_over(attempt: Attempt, result: Any) -> None:

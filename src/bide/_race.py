@@ -14,7 +14,7 @@ import anyio
 from . import _report, events
 from ._attempt import Attempt
 from ._errors import RejectedError
-from ._guards.base import NEUTRAL, OutOfTime, Ticket, exit_all
+from ._guards.base import NEUTRAL, UNUSED, OutOfTime, Ticket, Verdict, exit_all
 from ._hedge import Hedge
 from ._runtime import async_runtime, current_clock
 
@@ -31,8 +31,10 @@ class Race:
         self._hedge = hedge
         self._call = call
         self._runtime = async_runtime()
+        self._host = self._runtime.task()
         self._after = hedge._begin()
         self._running = 0  # extra copies
+        self._scopes: list[anyio.CancelScope] = []  # of the copies that may yet be cancelled
         self._finishers: list[tuple[int, Any, list[Ticket]]] = []  # copy, result, tickets
         self._error: Exception | None = None  # the first copy's
         self._error_stands = False  # it ended the race, so a cancellation must not replace it
@@ -55,7 +57,7 @@ class Race:
         attempt = self._attempt
         try:
             async with anyio.create_task_group() as self._group:
-                self._group.start_soon(self._run_extra, 1)
+                self._start_extra(1)
                 await self._run_first()
         except BaseException as escaped:
             # What is not caught in a copy, such as KeyboardInterrupt, should not become a group.
@@ -63,8 +65,13 @@ class Race:
                 raise escaped.exceptions[0] from escaped.exceptions[0].__cause__
             if not (self._error_stands and isinstance(escaped, anyio.get_cancelled_exc_class())):
                 raise
-        if self._error is not None and (self._error_stands or not self._finishers):
-            raise self._error
+            if not self._runtime.is_cancelled():  # a scope's would come again
+                raise escaped from self._error
+        if self._error is not None:
+            if self._error_stands or not self._finishers:
+                raise self._error
+            # An extra copy won, but the error may have replaced a cancellation from outside.
+            self._runtime.is_interrupted(self._error, attempt._mark)
         copy, result, tickets = self._finishers[0]
         if copy:
             await self._let_go(attempt._tickets)
@@ -75,26 +82,41 @@ class Race:
         del self._finishers[0]
         return result
 
+    def _stop(self) -> None:
+        for scope in self._scopes:
+            scope.cancel()
+
     async def _run_first(self) -> None:
         attempt = self._attempt
+        self._scopes.append(self._group.cancel_scope)
         try:
-            self._finishers.append((0, await self._call(), []))
+            try:
+                self._finishers.append((0, await self._call(), []))
+            finally:
+                # From here on, any cancellation of this task is from outside.
+                self._scopes.remove(self._group.cancel_scope)
         except Exception as error:
             self._error = error
-            cancelled = self._runtime.is_cancelled() or self._runtime.mark() > attempt._mark
-            if self._running and not cancelled:
+            if not self._runtime.is_interrupted(error, attempt._mark) and self._running:
                 await self._fail(attempt._tickets, error)
                 if self._running:
                     return
             self._error_stands = not self._finishers
-        self._group.cancel_scope.cancel()
+        self._stop()
+
+    def _start_extra(self, copy: int) -> None:
+        self._scopes.append(scope := anyio.CancelScope())
+        self._group.start_soon(self._await_turn, copy, scope)
+
+    async def _await_turn(self, copy: int, scope: anyio.CancelScope) -> None:
+        with scope:
+            await anyio.sleep(self._after)
+            if self._error is None and not self._finishers:
+                if copy < self._hedge._extra:
+                    self._start_extra(copy + 1)
+                await self._run_extra(copy)
 
     async def _run_extra(self, copy: int) -> None:
-        await anyio.sleep(self._after)
-        if self._error is not None:
-            return
-        if copy < self._hedge._extra:
-            self._group.start_soon(self._run_extra, copy + 1)
         tickets: list[Ticket] = []
         self._running += 1
         try:
@@ -109,7 +131,7 @@ class Race:
         finally:
             self._running -= 1
             if self._finishers or (self._error is not None and not self._running):
-                self._group.cancel_scope.cancel()
+                self._stop()
             await self._let_go(tickets)
 
     async def _admit(self, tickets: list[Ticket]) -> bool:
@@ -122,6 +144,10 @@ class Race:
                         return False
                     paid.append(payer)
             await self._plan.admit(tickets, self._runtime, 0.0)
+            runtime, mark = self._runtime, self._attempt._mark
+            if runtime.is_cancelled() or runtime.has_cancel_request(self._host, mark):
+                await self._let_go(tickets, UNUSED)
+                return False
             paid.clear()
         except (RejectedError, OutOfTime):
             return False
@@ -136,6 +162,6 @@ class Race:
         else:
             await self._plan.release(tickets, error)
 
-    async def _let_go(self, tickets: list[Ticket]) -> None:
-        if pending := exit_all(self._plan.guards, tickets, NEUTRAL):
+    async def _let_go(self, tickets: list[Ticket], verdict: Verdict = NEUTRAL) -> None:
+        if pending := exit_all(self._plan.guards, tickets, verdict):
             await pending

@@ -6,6 +6,7 @@ suspends, so `run_blocking` can run those same coroutines from plain code.
 
 import asyncio
 import contextlib
+import contextvars
 import math
 import sys
 import threading
@@ -63,20 +64,27 @@ class Parker:
 
 
 class _ThreadParker(Parker):
-    __slots__ = ("_event",)
+    """A bare lock, because a `KeyboardInterrupt` can break `threading.Event` halfway."""
+
+    __slots__ = ("_lock", "_woken")
     blocks = True
 
     def __init__(self) -> None:
-        self._event = threading.Event()
+        self._woken = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
     def wake(self) -> None:
-        self._event.set()
+        self._woken = True
+        with contextlib.suppress(RuntimeError):  # woken twice
+            self._lock.release()
 
     def is_woken(self) -> bool:
-        return self._event.is_set()
+        return self._woken
 
     async def park(self, timeout: float) -> None:
-        self._event.wait(min(timeout, _LONGEST_PARK))
+        if not self._woken:
+            self._lock.acquire(timeout=min(timeout, _LONGEST_PARK))
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:
@@ -227,12 +235,20 @@ class Runtime:
     async def checkpoint(self) -> None:
         pass
 
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> object:
+        """Run `work`, which must not raise, beyond the caller's cancellation. Keep the result."""
+        thread = threading.Thread(target=lambda: run_blocking(work()), name="bide", daemon=True)
+        thread.start()
+        return thread
+
     async def sleep_until(self, clock: Clock, deadline: float) -> None:
         """Always a checkpoint, and never early, although timers can be."""
         if deadline - clock() <= EPSILON:
             await self.checkpoint()
         while (left := deadline - clock()) > EPSILON:
             await park(self.parker(), clock, left, certain=True)
+        if self.is_cancelled():  # in the same tick as the timer
+            await self.checkpoint()
 
     def mark(self) -> Any:
         """What `is_interrupted` must know from before the user's code ran."""
@@ -244,9 +260,23 @@ class Runtime:
         If the error has replaced a cancellation that would not come again by itself, this raises
         that cancellation anew.
         """
-        if any(isinstance(link, KeyboardInterrupt) for link in related(error, stop=mark)):
+        links = related(error, stop=mark)
+        if any(isinstance(link, KeyboardInterrupt) for link in links):
             raise KeyboardInterrupt from error
-        return False
+        # A plain `with` in a task may have awaits inside it.
+        return is_task_cancelled() and _has_cancellation(links)
+
+
+def _has_cancellation(links: list[BaseException]) -> bool:
+    cancelled = anyio.get_cancelled_exc_class()
+    return any(isinstance(link, cancelled) for link in links)
+
+
+class _Streak(threading.local):
+    """This thread's uncontended entries. Shared, the count could always run out on another."""
+
+    entries_left = _ENTRIES_PER_RUN
+    suspect: object = None  # the task that ended the last run
 
 
 class AsyncRuntime(Runtime):
@@ -254,8 +284,7 @@ class AsyncRuntime(Runtime):
 
     def __init__(self) -> None:
         self._backend: type[AsyncBackend] | None = None
-        self._entries_left = _ENTRIES_PER_RUN
-        self._suspect = threading.local()
+        self._streak = _Streak()
 
     def _find_backend(self) -> "type[AsyncBackend]":
         # Kept, because most of the cost of anyio's own functions is in finding this.
@@ -266,18 +295,18 @@ class AsyncRuntime(Runtime):
         return (self._backend or self._find_backend()).current_effective_deadline() == -math.inf
 
     def may_enter(self) -> bool:
-        self._entries_left -= 1
-        if self._entries_left <= 0:
+        streak = self._streak
+        streak.entries_left = left = streak.entries_left - 1
+        if left <= 0:
             # Yielding for a task that is not in a tight loop would only cost it its place.
             task = weakref.ref(self.task())
-            if getattr(self._suspect, "task", None) == task:
+            if streak.suspect == task:
                 return False
-            self._suspect.task = task
-            self._entries_left = _ENTRIES_PER_RUN
+            streak.suspect, streak.entries_left = task, _ENTRIES_PER_RUN
         return not self.is_cancelled()
 
     async def checkpoint(self) -> None:
-        self._suspect.task = None
+        self._streak.suspect = None
         await (self._backend or self._find_backend()).checkpoint()
 
     def cancel_after(self, seconds: float) -> anyio.CancelScope:
@@ -291,12 +320,18 @@ class AsyncRuntime(Runtime):
         return self.is_cancelled()
 
     def stems_from_cancellation(self, error: BaseException) -> bool:
-        cancelled = anyio.get_cancelled_exc_class()
-        return any(isinstance(link, cancelled) for link in related(error))
+        return _has_cancellation(related(error))
+
+    def has_cancel_request(self, task: Any, mark: int) -> bool:
+        """Whether `Task.cancel()` has been called on `task` since `mark`."""
+        return False
 
 
 class _Trio(AsyncRuntime):
     parker = _TrioParker
+
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> object:
+        return _trio().lowlevel.spawn_system_task(work, name="bide")
 
     def task(self) -> object:
         return _trio().lowlevel.current_task()
@@ -308,11 +343,18 @@ class _Trio(AsyncRuntime):
 class _Asyncio(AsyncRuntime):
     parker = _AsyncioParker
 
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> object:
+        # Not create_task(): an eager task factory would run it inside the caller.
+        return asyncio.Task(work(), name="bide", context=contextvars.Context())
+
     def task(self) -> object:
         return current_task()
 
     def loop(self) -> object:
         return _get_running_loop()
+
+    def has_cancel_request(self, task: Any, mark: int) -> bool:
+        return bool(task.cancelling() > mark)
 
     def is_interrupted(self, error: Exception, mark: Any) -> bool:
         if self.is_cancelled():
@@ -363,6 +405,15 @@ def cancel_requests() -> int:
     loop = _get_running_loop()
     task = None if loop is None else current_task(loop)
     return 0 if task is None else task.cancelling()
+
+
+def is_task_cancelled() -> bool:
+    """Whether a task is running, and is being cancelled. Safe to ask from anywhere."""
+    if _library.name == "trio":
+        return bool(_trio().lowlevel.in_trio_task()) and _TRIO.is_cancelled()
+    if _get_running_loop() is None or current_task() is None:
+        return False
+    return cancel_requests() > 0 or _ASYNCIO.is_cancelled()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -85,6 +85,7 @@ class Guard:
         self._blocks: dict[FrameType, list[tuple[Ticket, Any, object]]] = {}
         with LOCK:
             live_guards.add(self)
+        _report.guard_changed(self)
 
     # The protocol.
 
@@ -150,7 +151,8 @@ class Guard:
 
     # A guard is shared, so a `with` block must find its own ticket again when it exits. Its frame
     # is the one thing that is the same at both ends, even in generators that interleave in one
-    # task or move between threads, where a ContextVar would not be.
+    # task or move between threads, where a ContextVar would not be. A guard that keeps no tickets
+    # records only the rare block that has a mark: one entered during cleanup.
 
     def _open_block(self, frame: FrameType, runtime: Runtime, ticket: Ticket) -> None:
         block = (ticket, runtime.mark(), runtime.task())
@@ -161,19 +163,25 @@ class Guard:
         with LOCK:
             blocks = self._blocks.get(frame)
             if blocks is None:
-                frame = self._find_frame(runtime.task())
-                blocks = self._blocks[frame]
+                if (found := self._find_frame(runtime.task())) is None:
+                    return self._blank_ticket(), 0, runtime.task()
+                frame, blocks = found, self._blocks[found]
             if len(blocks) == 1:
                 del self._blocks[frame]
             return blocks.pop()
 
-    def _find_frame(self, task: object) -> FrameType:
+    def _find_frame(self, task: object) -> FrameType | None:
         """Match an exit that came through a helper, such as an `ExitStack`, by its task."""
+        for frame, blocks in reversed(self._blocks.copy().items()):
+            if blocks[-1][2] is task:
+                return frame
+        if not self._keeps_tickets:
+            return None
         if not self._blocks:
             raise RuntimeError(f"{self!r} was exited more often than it was entered")
-        newest_first = reversed(self._blocks.copy().items())
-        own = (frame for frame, blocks in newest_first if blocks[-1][2] is task)
-        return next(own, next(iter(self._blocks)))
+        # It has changed tasks too. A `with` statement's own block will be claimed by its frame.
+        entered_by_helper = (frame for frame in self._blocks if _is_helper(frame))
+        return next(entered_by_helper, next(iter(self._blocks)))
 
     # The shells.
 
@@ -182,18 +190,20 @@ class Guard:
         ticket = self._try_enter(runtime)
         if ticket is None:
             ticket = await self._admit(runtime)
-        if self._keeps_tickets:
+        if self._keeps_tickets or cancel_requests():
             self._open_block(sys._getframe(1), runtime, ticket)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._keeps_tickets:
-            ticket, mark, _ = self._close_block(sys._getframe(1), async_runtime())
+        if self._keeps_tickets or self._blocks:
+            ticket, mark, task = self._close_block(sys._getframe(1), async_runtime())
         else:
-            # Without a mark from the entry, no native cancellation is taken for a disguised one.
-            ticket, mark = self._blank_ticket(), math.inf
+            ticket, mark, task = self._blank_ticket(), 0, None
         if error is not None:
-            await self._finish(async_runtime(), ticket, mark, error)
+            runtime = async_runtime()
+            if task is not None and task is not runtime.task():
+                mark = runtime.mark()  # another task's count says nothing about this one
+            await self._finish(runtime, ticket, mark, error)
         elif pending := self._exit(ticket, SUCCESS):
             await pending
 
@@ -201,12 +211,12 @@ class Guard:
         ticket = self._try_enter(BLOCKING)
         if ticket is None:
             ticket = run_blocking(self._admit(BLOCKING))
-        if self._keeps_tickets:
+        if self._keeps_tickets or sys.exception() is not None:
             self._open_block(sys._getframe(1), BLOCKING, ticket)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._keeps_tickets:
+        if self._keeps_tickets or self._blocks:
             ticket, mark, _ = self._close_block(sys._getframe(1), BLOCKING)
         else:
             ticket, mark = self._blank_ticket(), None
@@ -285,6 +295,15 @@ class BulkheadGuard(Guard):
 
     def _call_begins(self, ticket: Ticket) -> None:
         """Hear that the holder has got past the later guards' queues."""
+
+
+def _is_helper(frame: FrameType) -> bool:
+    return frame.f_code.co_name in {
+        "enter_context",
+        "enter_async_context",
+        "__enter__",
+        "__aenter__",
+    }
 
 
 def judge(guard: Guard, error: Exception, context: Context) -> Verdict:

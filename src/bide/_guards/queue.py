@@ -21,12 +21,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
 from time import monotonic
+from typing import Any
 
 from .. import _report, events
 from .._args import Duration, count_limit
 from .._lock import LOCK
 from .._runtime import EPSILON, Clock, Parker, Runtime, current_clock, loop_thread, park
-from .base import UNUSED, Activity, Guard, OutOfTime, Ticket, exit_all
+from .base import UNUSED, Activity, Guard, OutOfTime, Ticket, exit_all, live_guards
 
 CLAIM_TIME = 1.0
 
@@ -37,6 +38,8 @@ _seniority = attrgetter("seniority")
 class Gate(Guard):
     """A guard with a queue. Subclasses are state machines that are given `now` and do no I/O."""
 
+    _spans_loops: bool  # whether a waiter may have another loop's ahead of it
+
     def __init__(
         self, name: str | None, max_wait: Duration | None, max_waiters: int | None = None
     ) -> None:
@@ -44,6 +47,18 @@ class Gate(Guard):
         self._max_waiters = count_limit("max_waiters", max_waiters, least=0)
         self._clock: Clock = monotonic
         self._forget_waiters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with LOCK:
+            return vars(self) | {"_blocks": {}, "_lanes": {}, "_line": [], "_clock": monotonic}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has the settings, but none of the callers, and no time of another host's clock."""
+        vars(self).update(state)
+        self._after_fork()
+        self._restart()
+        with LOCK:
+            live_guards.add(self)
 
     def _wait(self, now: float, cost: float) -> float:
         """Seconds until `cost` can be taken: 0 if now, infinity if it depends on another call."""
@@ -82,10 +97,22 @@ class Gate(Guard):
 
     def _now(self) -> float:
         clock = current_clock()
-        if clock is not self._clock and not self._lanes:
-            self._clock = clock
-            self._restart()
+        if clock is not self._clock:
+            self._close_dead_lanes()
+            if not self._lanes:
+                self._clock = clock
+                self._restart()
         return self._clock()
+
+    def _close_dead_lanes(self) -> None:
+        for lane in list(self._lanes.values()):
+            if lane.head().parker.is_dead():
+                lane.close()
+
+    def _span_loops(self) -> None:
+        if not self._spans_loops:
+            self._spans_loops = True
+            self._wake_heads()  # from now on they must watch for a stalled loop ahead
 
     def _wake_first(self) -> None:
         if self._line:
@@ -117,6 +144,7 @@ class Gate(Guard):
                 first.lane.close()
             elif now > first.expected + CLAIM_TIME:
                 for gate in first.lane.gates:
+                    gate._span_loops()
                     first.step_out(gate)
             else:
                 return True
@@ -136,10 +164,8 @@ class Lane:
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
         self.queued = [0.0] * len(gates)  # the waiters' total cost at each gate
         for gate in gates:
-            other = next(iter(gate._lanes.values()), self)
-            if other.loop is not loop and not gate._spans_loops:
-                gate._spans_loops = True
-                gate._wake_heads()  # from now on they must watch for a stalled loop ahead
+            if next(iter(gate._lanes.values()), self).loop is not loop:
+                gate._span_loops()
             gate._lanes[gates, loop] = self
 
     def head(self) -> "Waiter":
@@ -312,8 +338,10 @@ async def wait_at(
         with LOCK:
             for gate in gates:
                 began = gate._now()
+                if gate._spans_loops and len(gate._lanes) > len(gate._line):
+                    gate._close_dead_lanes()  # passed while stalled, they are in no line
             clock = gate._clock
-            cannot_queue = limit <= 0 or gate._waiting >= gate._max_waiters
+            cannot_queue = limit <= 0 or any(each._waiting >= each._max_waiters for each in gates)
             if tickets := take_now(gates, costs, began, loop, may_pass=cannot_queue):
                 return tickets
             _refuse_if_hopeless(gates, costs, began, limit)
