@@ -31,14 +31,16 @@ class Delays:
         self._steps = 0
         self._stepped_at = math.inf
         self._hint: float | None = None
-        self._ended = False
+        self._ended = self._resetting = False
 
     def reset(self) -> None:
-        """Restart the schedule, the count and the time. The next step sleeps the first delay."""
+        """Restart the schedule, the count and the time. The next step sleeps the first delay.
+
+        The time counts from that step, so a connection may last longer than `total_timeout`.
+        """
         if isinstance(self._backoff, Iterator):
             raise TypeError(f"reset() cannot restart the one-shot {self._backoff!r}: pass a list")
-        if self._scheduler is not None:
-            self._start(current_clock()())
+        self._resetting = self._scheduler is not None
 
     def hint(self, seconds: Duration | None) -> None:
         """Make the next sleep last at least `seconds`. `None` changes nothing."""
@@ -49,12 +51,12 @@ class Delays:
         deadline = now + self._total_timeout + _DEADLINE_GRACE
         self._scheduler = Scheduler(self._backoff, self._attempts, deadline)
         self._steps = 0
-        self._ended = False
+        self._ended = self._resetting = False
 
     async def _step(self, runtime: Runtime) -> float | None:
         clock = current_clock()
         now = clock()
-        if not self._ended and now - self._stepped_at >= self._reset_after:
+        if self._resetting or (not self._ended and now - self._stepped_at >= self._reset_after):
             self._start(now)
         delay = 0.0
         if self._scheduler is not None:
