@@ -35,7 +35,7 @@ class RetryBudget:
 
     def __init__(
         self,
-        ratio: float = 0.2,
+        ratio: float = 0.3,
         *,
         min_per_second: float = 10,
         window: Duration = 10,
@@ -51,7 +51,7 @@ class RetryBudget:
         """Return a frozen snapshot."""
         with LOCK:
             now = self._now()
-            calls, retries = self._calls.add(now), max(0.0, self._retries.add(now))
+            calls, retries = self._calls.add(now), self._retries.add(now)
             available = max(0.0, self._reserve + self._ratio * calls - retries + EPSILON)
             return BudgetStatistics(round(calls), round(retries), int(available))
 
@@ -78,8 +78,10 @@ class RetryBudget:
         """Take back the price of a retry that was never made."""
         with LOCK:
             now = self._now()
-            if self._retries.add(now) >= 1:
-                self._retries.add(now, -1)
+            self._retries.take_back(now, 1)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_clock": None}  # a copy starts afresh, as it may be on another host
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" {self.name!r}"

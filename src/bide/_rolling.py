@@ -24,6 +24,18 @@ class RollingSum:
         self._total += amount
         return self._total
 
+    def take_back(self, now: float, amount: float) -> None:
+        """Undo a recent `add`, if it is not forgotten yet.
+
+        Adding the negative would outlive what it undoes, and leave the sum too low for a while.
+        """
+        self.add(now)
+        for age in range(self._SLICES):
+            if self._slices[self._index - age] >= amount:
+                self._slices[self._index - age] -= amount
+                self._total -= amount
+                return
+
     def _roll(self, now: float) -> None:
         for _ in self._slices:
             self._index = (self._index + 1) % self._SLICES

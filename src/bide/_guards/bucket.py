@@ -61,14 +61,22 @@ class TokenBucket(Limiter):
     def _restart(self) -> None:
         super()._restart()
         self._tokens = self._burst
+        # The part of `_tokens` that was refunded under a backlog. The rest refills beneath it, or
+        # quota would be lost whenever another limiter keeps callers from spending it at once.
+        self._refunded = 0.0
         self._filled_at = -math.inf  # the time of `_tokens`; in a pause, the time that it ends
+        self._spilt = 0.0  # what the latest pause earns and may not keep
 
     def _wait(self, now: float, cost: float) -> float:
         elapsed = now - self._filled_at
         tokens = self._tokens
         if elapsed > 0:
             self._filled_at = now
-            capacity = self._burst + self._rate * TIMER_SLACK if self._line else self._burst
+            capacity = self._burst
+            if self._lanes:
+                capacity += self._rate * TIMER_SLACK + self._refunded
+            else:
+                self._refunded = 0.0
             if tokens < capacity:  # refunds may have put it above
                 tokens += elapsed * self._rate
                 self._tokens = tokens = tokens if tokens < capacity else capacity
@@ -78,6 +86,8 @@ class TokenBucket(Limiter):
         return wait - elapsed if elapsed < -EPSILON else wait
 
     def _take(self, now: float, cost: float) -> Ticket:
+        if self._refunded and self._tokens - self._refunded < min(cost, self._burst):
+            self._refunded = max(0.0, self._refunded - cost)
         self._tokens -= cost
         return [now, cost]
 
@@ -92,12 +102,21 @@ class TokenBucket(Limiter):
 
     def _adjust(self, now: float, ticket: Ticket, actual: float, *, settling: bool) -> None:
         self._wait(now, 0)
-        # What a reservation did not use is quota, and is kept. An unused admission was only timing.
-        most = max(self._burst, self._quota) if settling else self._burst
-        self._tokens = min(self._tokens + ticket[1] - actual, max(most, self._tokens))
+        tokens = self._tokens + ticket[1] - actual
+        # What a reservation did not use is quota, and is kept. An unused admission only puts the
+        # bucket back where it was: it keeps nothing of what flowed in meanwhile.
+        kept = self._quota if settling else tokens - (self._filled_at - ticket[0]) * self._rate
+        most = max(self._burst, kept)
+        self._tokens = min(tokens, max(most, self._tokens))
+        if settling and self._lanes:
+            self._refunded = min(most, max(0.0, self._refunded + ticket[1] - actual))
 
     def _set_rate(self, now: float, amount: float, per: float) -> None:
         self._wait(now, 0)
+        if self._filled_at > now and self._rate < math.inf:
+            # The rest of the pause was credited in advance, at the old rate.
+            correction = (self._filled_at - now) * (amount / per - self._rate)
+            self._credit_pause(correction, max(1.0, self._tokens))
         self._quota, self._per, self._rate = amount, per, amount / per
         self._tokens = min(self._tokens, max(self._burst, amount))
 
@@ -105,10 +124,16 @@ class TokenBucket(Limiter):
         self._wait(now, 0)
         super()._pause(now, seconds)
         if self._paused_until > self._filled_at:
-            # Debt is paid off during a pause, but no burst is saved up for its end.
-            earned = (self._paused_until - self._filled_at) * self._rate
-            self._tokens = min(self._tokens + earned, 1.0)
+            if self._filled_at <= now:
+                self._spilt = 0.0
+            self._credit_pause((self._paused_until - self._filled_at) * self._rate, 1.0)
             self._filled_at = self._paused_until
+
+    def _credit_pause(self, earned: float, most: float) -> None:
+        """Debt is paid off during a pause, but no burst is saved up for its end."""
+        tokens = self._tokens + self._spilt + earned
+        self._tokens = min(tokens, most)
+        self._spilt = tokens - self._tokens
 
     def _remembers(self, now: float) -> bool:
         return self._wait(now, self._burst) > 0

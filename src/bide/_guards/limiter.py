@@ -71,12 +71,12 @@ class Limiter(Gate, LimiterGuard):
         max_waiters: int | None,
         name: str | None,
     ) -> None:
-        super().__init__(name, max_wait, max_waiters)
         self._on = None if on is None else matcher(on)
         self._keeps_tickets = on is not None
         self._penalty = Ladder("penalty", penalty)
         self._max_pause = duration("max_pause", max_pause)
         self._restart()
+        super().__init__(name, max_wait, max_waiters)  # last, as it shows the guard to metrics
 
     # What a kind of limiter supplies, besides the methods of a gate.
 
@@ -156,7 +156,7 @@ class Limiter(Gate, LimiterGuard):
 
     def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
         if verdict is SUCCESS:
-            if self._penalty.rung and ticket[0] >= self._paused_until:
+            if self._penalty.rung and self._paused_until - ticket[0] <= EPSILON:
                 self._penalty.rung = 0
         elif verdict is UNUSED:
             self._settle(ticket, 0, settling=False)
@@ -193,7 +193,7 @@ class Limiter(Gate, LimiterGuard):
     def _slow_down(self, now: float, ticket: Ticket, hint: float | None) -> None:
         if hint is None:
             # Calls that were in flight together fail together, and earn one penalty.
-            if ticket[0] > self._paused_at and now >= self._paused_until:
+            if ticket[0] > self._paused_at and self._paused_until - now <= EPSILON:
                 self._pause(now, min(self._penalty.climb(), self._max_pause))
             return
         if hint > self._max_pause:
@@ -211,6 +211,7 @@ class Limiter(Gate, LimiterGuard):
             self._wake_first()
 
     def _report_rate(self, old: float) -> None:
+        _report.guard_changed(self)
         if _report.listeners and self._rate != old:
             _report.emit(events.LimitChanged(self.name, "limiter", old, self._rate))
 
@@ -225,6 +226,7 @@ class Charge(LimiterGuard):
         self._limiter = limiter
         self._cost = cost
         self._unsettled: Ticket | None = None
+        self._earlier: Ticket | None = None  # the latest again, if this attempt is never made
         self._blocks = {}
         self.name, self._on, self._max_wait = limiter.name, limiter._on, limiter._max_wait
 
@@ -240,7 +242,7 @@ class Charge(LimiterGuard):
 
     def _admitted(self, ticket: Ticket | None) -> Ticket | None:
         if ticket is not None:
-            self._unsettled = ticket
+            self._earlier, self._unsettled = self._unsettled, ticket
         return ticket
 
     def _try_enter(self, runtime: Runtime) -> Ticket | None:
@@ -256,7 +258,7 @@ class Charge(LimiterGuard):
         if verdict is SUCCESS and "settled" not in ticket:
             self._unsettled = ticket  # a hedge may have been admitted since
         elif verdict is UNUSED and self._unsettled is ticket:
-            self._unsettled = None
+            self._unsettled = self._earlier
         self._limiter._exit(ticket, verdict)
 
     def _ready_in(self) -> float:

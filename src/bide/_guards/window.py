@@ -30,7 +30,7 @@ class SlidingWindow(Limiter):
         max_waiters: int | None = None,
         name: str | None = None,
     ) -> None:
-        self._set_rate(0, number("limit", limit, least=1), duration("per", per, positive=True))
+        self._set_rate(0, limit, duration("per", per, positive=True))
         super().__init__(
             on=on,
             penalty=penalty,
@@ -94,7 +94,8 @@ class SlidingWindow(Limiter):
                 self._admissions.pop()
 
     def _set_rate(self, now: float, amount: float, per: float) -> None:
-        self._limit, self._per, self._rate = amount, per, amount / per
+        limit = number("limit", amount, least=1)
+        self._limit, self._per, self._rate = limit, per, limit / per
 
     def _remembers(self, now: float) -> bool:
         return self._spare(now) < self._limit
