@@ -27,7 +27,7 @@ from .base import (
 from .circuit import CLOSED, HALF_OPEN, Circuit, Period, Permit, Rules
 from .queue import Gate, wait_at
 
-DEFAULT_OPEN_FOR = Exponential(0.5, 2, jitter="equal")
+DEFAULT_OPEN_FOR = Exponential(0.5, 2.5, factor=1.3, jitter="equal")
 _DEFAULT_MIN_CALLS = 20
 # Costs in the queue: a policy's early check takes nothing, a call takes a permit.
 _CHECK, _CALL = 0, 1
@@ -138,7 +138,8 @@ class CircuitBreaker(Gate, BreakerGuard):
     def force_open(self) -> None:
         """Reject every call until `reset()`."""
         with LOCK:
-            self._circuit.open(self._now(), math.inf)
+            now = self._now()  # first, as it may replace the circuit
+            self._circuit.open(now, math.inf)
             self._refresh_shortcuts()
         self._announce()
 
@@ -211,7 +212,7 @@ class CircuitBreaker(Gate, BreakerGuard):
     def _judge(self, error: Exception, context: Context) -> Verdict:
         if matches((AttemptTimeoutError,), error):
             return FAILURE
-        if isinstance(error, TryAgain):
+        if matches((TryAgain,), error):
             return SUCCESS
         if self._on is not None:
             failed = matches(self._on, error)
@@ -240,6 +241,7 @@ class CircuitBreaker(Gate, BreakerGuard):
             with LOCK:
                 changes, self._circuit.changes = self._circuit.changes, []
                 self._wake_heads()
+            _report.guard_changed(self)
             for change in changes:
                 _report.emit(events.BreakerStateChanged(self.name, *change))
 
@@ -280,12 +282,11 @@ class CircuitBreaker(Gate, BreakerGuard):
 
     def _restart(self) -> None:
         circuit = self._circuit
-        # A clean count of calls refers to no time, and calls in flight hold its period.
-        if circuit.reopens_at < math.inf and (circuit.period.failures or not self._is_passable()):
+        if circuit.state is not CLOSED and circuit.reopens_at < math.inf:
             self._circuit = Circuit(circuit.rules, circuit.open_for)
-            self._refresh_shortcuts()
         else:
             circuit.forget_times()
+        self._refresh_shortcuts()
 
     def _after_fork(self) -> None:
         super()._after_fork()

@@ -45,11 +45,11 @@ class Period:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
+        self.clear()
+
+    def clear(self) -> None:
         self.successes = self.failures = self.streak = 0
         self._failed_at: deque[int] = deque()  # the ordinals of the failed calls in the window
-        self.restart_timed_window()
-
-    def restart_timed_window(self) -> None:
         window = self._rules.window
         self._timed = (RollingSum(window), RollingSum(window)) if window < math.inf else None
 
@@ -162,7 +162,9 @@ class Circuit:
     def forget_times(self) -> None:
         """Prepare for another clock, while closed or forced open."""
         self._closed_at = -math.inf
-        self.period.restart_timed_window()
+        # In place, as calls in flight hold the period. A clean count refers to no time.
+        if not self.period.is_spotless():
+            self.period.clear()
 
     def _trip(self, now: float) -> None:
         self.open(now, self.open_for.climb())
