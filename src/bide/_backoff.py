@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import timedelta
+from numbers import Number
 from typing import Any, Literal, TypeAlias
 
 from ._args import Duration, duration, number
@@ -56,7 +57,7 @@ class Schedule:
         rng, jitter = arguments["rng"], arguments.get("jitter", "none")
         if rng is not None and not isinstance(rng, random.Random):
             raise TypeError(f"rng must be a random.Random, not {rng!r}")
-        if not isinstance(jitter, str):
+        if not isinstance(jitter, str | bool | None):
             arguments["jitter"] = number("jitter", jitter, most=1)
         elif jitter not in _SPREADS:
             raise ValueError(f"jitter must be 'full', 'equal', 'none' or 0 to 1, not {jitter!r}")
@@ -204,7 +205,7 @@ def schedule(name: str, value: Any, *, reusable: bool = True) -> Iterable[Durati
         return value
     if isinstance(value, list | tuple):
         return tuple(duration(name, delay) for delay in value)
-    if isinstance(value, int | float | timedelta):
+    if isinstance(value, Number | timedelta):
         return Constant(duration(name, value))
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Set | Mapping):
         raise TypeError(

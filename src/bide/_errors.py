@@ -98,14 +98,16 @@ GAVE_UP = "bide gave up"
 
 
 def plural(amount: float, noun: str) -> str:
-    return f"{amount:g} {noun}{'' if amount == 1 else 's'}"
+    return f"{amount:.15g} {noun}{'' if amount == 1 else 's'}"
 
 
-def note_giving_up(error: BaseException, detail: str) -> None:
-    """Leave one note on `error`, in place of any from an inner policy or an earlier call."""
-    # Not add_note(): it fails on exceptions that are frozen dataclasses.
-    others = [note for note in getattr(error, "__notes__", ()) if not note.startswith(GAVE_UP)]
-    vars(error)["__notes__"] = [*others, f"{GAVE_UP} {detail}"]
+def note_giving_up(error: BaseException, detail: str, *, replace: bool = True) -> None:
+    """Leave one note on `error`, which may have one from an inner policy or an earlier call."""
+    notes = getattr(error, "__notes__", ())
+    others = [note for note in notes if not note.startswith(GAVE_UP)]
+    if replace or len(others) == len(notes):
+        # Not add_note(): it fails on exceptions that are frozen dataclasses.
+        vars(error)["__notes__"] = [*others, f"{GAVE_UP} {detail}"]
 
 
 def was_given_up_on(error: BaseException) -> bool:

@@ -28,9 +28,9 @@ def explain(plan: Plan) -> str:
     if len(waits) > _WAITS_SHOWN:
         lines.append(f"Later waits: up to {max(most for _, most in waits[_WAITS_SHOWN:]):g} s")
     if waits and plan.retry_after is not None:
-        lines.append(
-            f"A server's hint lengthens a wait, if it is {plan.max_retry_after:g} s or less"
-        )
+        most = plan.max_retry_after
+        condition = f", if it is {most:g} s or less" if most < math.inf else ""
+        lines.append(f"A server's hint lengthens a wait{condition}")
     if plan.budget:
         lines.append(f"Retries are paid from {plan.budget!r}")
     if plan.hedge:

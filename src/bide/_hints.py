@@ -47,8 +47,12 @@ def headers_of(source: object) -> dict[str, str]:
     for holder in (getattr(source, "response", None), source):
         headers: Any = getattr(holder, "headers", None)
         if hasattr(headers, "items"):
-            return {str(name).lower(): str(value).strip() for name, value in headers.items()}
+            return {_text(name).lower(): _text(value) for name, value in headers.items()}
     return {}
+
+
+def _text(value: object) -> str:
+    return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
 
 
 def status_of(source: object) -> int | None:

@@ -1,5 +1,6 @@
 """One guard or policy for each host or tenant, in bounded memory."""
 
+import functools
 import itertools
 import weakref
 from collections import OrderedDict
@@ -87,6 +88,9 @@ class Keyed(Generic[K, V]):
 
     def __len__(self) -> int:
         return len(self._kept)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), max_keys=self._max_keys), (self._factory,)
 
     def __repr__(self) -> str:
         return f"<Keyed by {name_of(self._factory)}: {len(self)} of {self._max_keys} keys>"

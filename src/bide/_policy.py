@@ -35,7 +35,8 @@ class Policy:
     Iterate over it, decorate a function with it, or pass a function to `call` or `call_sync`.
     """
 
-    __slots__ = ("__weakref__", "_plan")
+    __slots__ = ("__weakref__", "_origin", "_plan")
+    _origin: "Policy"  # set by `replace`
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -76,7 +77,10 @@ class Policy:
 
     def replace(self, **changes: Any) -> "Policy":
         """Return a policy with some of `retrying()`'s arguments changed. Guards stay shared."""
-        return retrying(**{name: getattr(self._plan, name) for name in ARGUMENTS} | changes)
+        derived = retrying(**{name: getattr(self._plan, name) for name in ARGUMENTS} | changes)
+        # Kept alive, so that a `Keyed` knows that its guards are in use.
+        derived._origin = getattr(self, "_origin", self)
+        return derived
 
     def explain(self) -> str:
         """Describe the order of the guards, the range of each wait, and the worst case."""

@@ -2,12 +2,14 @@
 
 import inspect
 import math
+from operator import attrgetter
 from typing import Any
 
 from . import _report, events
 from ._callables import refuse_awaitable
-from ._errors import GaveUpError, TryAgain, note_giving_up, plural, was_given_up_on
+from ._errors import GaveUpError, TryAgain, note_giving_up, plural, related, was_given_up_on
 from ._hints import read_hint
+from ._match import matches
 from ._plan import Plan
 from ._runtime import Runtime, current_clock
 from ._scheduler import Cause, Reason, Scheduler
@@ -67,8 +69,12 @@ class Retries:
         self.attempts, self.error = attempt, error
         if not plan.retry_exhausted and was_given_up_on(error):
             return "exhausted"
-        hint = error.after if isinstance(error, TryAgain) else read_hint(plan.retry_after, error)
+        reader = attrgetter("after") if matches((TryAgain,), error) else plan.retry_after
+        hint = read_hint(reader, error)
         holds = [(guard._kind, guard._ready_in(), guard._max_wait) for guard in plan.guards]
+        if paced and hint:
+            # A limiter that refuses everyone because of this hint stops before the hint is over.
+            holds = [hold for hold in holds if hold[:2] != ("limiter", math.inf)]
         now = self._clock()
         decision = self._scheduler.decide(now, attempt, hint, holds)
         if isinstance(decision, str):
@@ -96,6 +102,9 @@ class Retries:
         except BaseException as error:
             self.refund()
             if isinstance(error, Exception):
+                if error.__context__ is None and error not in related(self.error):
+                    # Or the error that was to be retried would be lost.
+                    BaseException.__setattr__(error, "__context__", self.error)
                 _report.count_call(self._name, "error")
             raise
         if self._deadline < math.inf and self._clock() >= self._deadline:
@@ -118,11 +127,12 @@ class Retries:
         """Return the error to raise: the latest attempt's own, with a note."""
         self.refund()
         error = self.error
-        if isinstance(error, TryAgain):
+        if matches((TryAgain,), error):
             error = GaveUpError(self.result, self.attempts)
         elapsed = self._clock() - self._started
         detail = f"after {plural(self.attempts, 'attempt')} in {elapsed:.3g} s"
-        note_giving_up(error, f"{detail}: {_EXPLANATIONS[reason]}")
+        # The inner policy's note says more.
+        note_giving_up(error, f"{detail}: {_EXPLANATIONS[reason]}", replace=reason != "exhausted")
         if _report.is_heard():
             _report.emit(events.GaveUp(self._name, self.attempts, elapsed, reason, error))
         _report.count_call(self._name, "gave_up")

@@ -25,6 +25,8 @@ Reason: TypeAlias = (
 Hold: TypeAlias = tuple[GuardKind, float, float]
 
 MOST_HINT_JITTER = 10.0
+# A guard that is late by less than this is late only through rounding.
+_ROUNDING = 1e-9
 
 
 class Scheduler:
@@ -78,7 +80,7 @@ class Scheduler:
 
         own_delay = delay
         for kind, wait, max_wait in holds:
-            if wait - own_delay > max_wait or wait == math.inf:
+            if wait - own_delay > max_wait + _ROUNDING or wait == math.inf:
                 return kind
             if wait > delay:
                 delay, cause = wait, kind
