@@ -5,6 +5,7 @@ and tickets of its own. To the attempt the race is one call: afterwards its list
 of the copy whose outcome it gets.
 """
 
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -42,18 +43,30 @@ class Race:
     async def run(self) -> Any:
         clock = current_clock()
         began = clock()
-        try:
-            result = await (self._call() if self._after == math.inf else self._compete())
-        finally:
-            self._error = None
-            for _, unwanted, tickets in self._finishers:
-                await self._let_go(tickets)
-                await self._attempt._hooks.discard(unwanted)
+        if self._after == math.inf:
+            result = await self._call()
+        else:
+            try:
+                await self._compete()
+                await self._drop_finishers(keep=1)
+                _, result, _ = self._finishers.pop()
+            finally:
+                self._error = None
+                await self._drop_finishers(keep=0)
         # For a first copy that lost this is too low, but still above the quantile, which is enough.
         self._hedge._record(clock() - began)
         return result
 
-    async def _compete(self) -> Any:
+    async def _drop_finishers(self, *, keep: int) -> None:
+        """Release and discard all but the first `keep`, however often this is cancelled."""
+        if len(self._finishers) > keep:
+            _, unwanted, tickets = self._finishers.pop()
+            async with contextlib.AsyncExitStack() as last_first:
+                last_first.push_async_callback(self._drop_finishers, keep=keep)
+                last_first.push_async_callback(self._attempt._hooks.discard, unwanted)
+                await self._let_go(tickets)
+
+    async def _compete(self) -> None:
         attempt = self._attempt
         try:
             async with anyio.create_task_group() as self._group:
@@ -72,15 +85,13 @@ class Race:
                 raise self._error
             # An extra copy won, but the error may have replaced a cancellation from outside.
             self._runtime.is_interrupted(self._error, attempt._mark)
-        copy, result, tickets = self._finishers[0]
+        copy, _, tickets = self._finishers[0]
         if copy:
             await self._let_go(attempt._tickets)
             attempt._tickets += tickets
             tickets.clear()
             if _report.listeners:
                 _report.emit(events.HedgeWon(attempt._name, copy))
-        del self._finishers[0]
-        return result
 
     def _stop(self) -> None:
         for scope in self._scopes:

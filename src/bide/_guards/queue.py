@@ -262,8 +262,8 @@ class Waiter:
         longest = max(waits)
         for gate, cost, wait in zip(lane.gates, self.costs, waits, strict=True):
             # Keeping its place through a short wait elsewhere is what stops two busy gates from
-            # starving a waiter that needs both.
-            if wait == longest or longest <= gate._recovery(cost):
+            # starving a waiter that needs both. A gate with plenty to spare need not be held up.
+            if wait == longest or (longest <= gate._recovery(cost) and gate._spare(now) < 2 * cost):
                 self.step_in(gate)
             else:
                 self.step_out(gate)
