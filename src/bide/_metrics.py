@@ -8,9 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from . import _report, events
 from ._args import count
 from ._census import Census
-from ._guards.base import Guard
+from ._guards.base import BulkheadGuard, Guard
 from ._guards.breaker import CircuitBreaker
-from ._guards.bulkhead import Bulkhead
 from ._guards.limiter import Limiter
 from ._lock import LOCK
 
@@ -188,10 +187,11 @@ class Meter:
                 (BREAKER_STATE, (name, str(state))): int(state is now)
                 for state in events.BreakerState
             }
-        if isinstance(guard, Limiter):
+        if isinstance(guard, Limiter):  # a Redis bucket is seen through the local one that it holds
             return {(LIMITER_RATE, (self._label("limiter", guard.name),)): guard._rate}
-        if isinstance(guard, Bulkhead):
-            return {(BULKHEAD_LIMIT, (self._label("bulkhead", guard.name),)): guard._limit}
+        if isinstance(guard, BulkheadGuard):
+            limit = guard.limit  # type: ignore[attr-defined]  # local and Redis ones both have it
+            return {(BULKHEAD_LIMIT, (self._label("bulkhead", guard.name),)): limit}
         return {}
 
 
