@@ -41,6 +41,7 @@ http {{
             limit_req zone=quota burst={burst} nodelay; add_header Retry-After $hint always;
         }}
         location = /free {{ access_log off; }}
+        location = /down {{ access_log off; return 503; }}
     }}
 }}
 """
@@ -83,9 +84,10 @@ def with_bide(**limiter):
 
 
 def with_httpx_retries():
-    from httpx_retries import RetryTransport
+    from httpx_retries import Retry, RetryTransport
 
-    client = httpx.AsyncClient(transport=RetryTransport(), trust_env=False)
+    retry = Retry(total=5, backoff_factor=0.5)  # its default has no backoff at all
+    client = httpx.AsyncClient(transport=RetryTransport(retry=retry), trust_env=False)
     return client, client.get
 
 

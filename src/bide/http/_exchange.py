@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import anyio
 
 from .. import _forms
-from .._callables import is_async
 from .._errors import MisuseError, TryAgain
 from .._hints import status_of
 from .._hooks import Held, Hooks
@@ -48,7 +47,7 @@ def attempts(response: object) -> int:
 
 def is_seekable(file: Any) -> bool:
     try:
-        return not is_async(file.seekable) and bool(file.seekable())
+        return not hasattr(file, "__aiter__") and bool(file.seekable())
     except (AttributeError, OSError, ValueError):
         return False
 

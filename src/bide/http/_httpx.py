@@ -94,7 +94,13 @@ def _rewinds(library: Any, request: Any) -> Rewinds:
     if stream is not request.stream:
         return None
     if content is not None:
-        return rewinds_for(content)
+
+        def renew() -> None:  # httpx2 will not read one stream twice, even if its file is rewound
+            request.stream = library.Request("PUT", request.url, content=content).stream
+            request.extensions[_BODY] = (request.stream, content, None)
+
+        rewinds = rewinds_for(content)
+        return [*rewinds, renew] if rewinds else rewinds
     if not isinstance(files, Mapping | list | tuple):
         return None
     for _, part in files.items() if isinstance(files, Mapping) else files:
@@ -173,7 +179,7 @@ class _Exchange(Exchange):
 
 
 class Mixin:
-    _library: ClassVar[Any]
+    _library: Any
     _is_blocking: ClassVar[bool]
 
     def __init__(

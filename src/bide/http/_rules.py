@@ -1,6 +1,7 @@
 """What an HTTP error means. No I/O, and no client is imported: their errors are known by name."""
 
 import functools
+import re
 from enum import Enum, auto
 
 from .._errors import RejectedError
@@ -8,6 +9,8 @@ from .._hints import headers_of, retry_after, status_of
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
+# httpx and http.client give a proxy's answer to CONNECT only as text.
+_TUNNEL_DENIED = re.compile(r"(Tunnel connection failed: )?40[137]\b")
 
 
 class Fault(Enum):
@@ -69,7 +72,13 @@ def wrapped(error: BaseException) -> list[BaseException]:
 
 def fault_of(error: BaseException) -> Fault | None:
     """Classify a transport error. A vague one, such as requests' own, by what it wraps."""
-    faults = {_fault_of_type(type(link)) for link in wrapped(error)}
+    links = wrapped(error)
+    kinds: list[type] = [type(link) for link in links]
+    if any(kind.__name__ == "ProxyError" for kind in kinds) and any(
+        _TUNNEL_DENIED.match(str(link)) for link in links
+    ):
+        return Fault.PERMANENT
+    faults = set(map(_fault_of_type, kinds))
     return next((fault for fault in Fault if fault in faults), None)
 
 

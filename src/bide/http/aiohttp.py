@@ -36,7 +36,7 @@ def middleware(
             default each origin gets a `bide.http.policy()`.
         idempotent: Which other requests are safe to repeat: all, or those that a function accepts.
         stream: If False, every body is read inside the attempt, so that one cut short is retried.
-            If True, none is. By default those are that are uncompressed and declare up to 4 MiB.
+            If True, none is. By default, only an uncompressed one that declares up to 4 MiB.
     """
     settings = Settings(policy, idempotent, blocking=False)
     if stream is not None:
@@ -45,8 +45,7 @@ def middleware(
     def under_policy(
         request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
     ) -> Awaitable[aiohttp.ClientResponse]:
-        exchange = _Exchange(settings, handler, request, stream)
-        return exchange.run()
+        return _Exchange(settings, handler, request, stream).run()
 
     return under_policy
 

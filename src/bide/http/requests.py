@@ -48,14 +48,17 @@ class Session(requests.Session):
             if "proxies" not in options:
                 resolve: Any = requests.utils.resolve_proxies
                 options["proxies"] = resolve(request, self.proxies, self.trust_env)
-            *history, response = response, *self.resolve_redirects(response, request, **options)
+            history = [response, *self.resolve_redirects(response, request, **options)]
+            response = history.pop()
             response.history = history
         return response
 
 
-class _Dropped(io.RawIOBase):
-    def readinto(self, buffer: Any) -> int:
+class _Dropped(io.BytesIO):
+    def read(self, size: int | None = -1, /) -> bytes:
         raise OSError(DROPPED)
+
+    read1 = read
 
 
 def _own_error(error: Exception) -> Exception:
@@ -110,7 +113,7 @@ class _Exchange(Exchange):
         finally:
             response.close()
         response.raw = urllib3.HTTPResponse(
-            io.BytesIO(body) if len(body) <= READ_AHEAD else io.BufferedReader(_Dropped()),
+            io.BytesIO(body) if len(body) <= READ_AHEAD else _Dropped(),
             raw.headers,
             raw.status,
             raw.version,
