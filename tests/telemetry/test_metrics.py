@@ -130,7 +130,8 @@ def test_labels_stay_bounded_under_keyed(reader, instrument):
         policies[f"host-{number}"].call_sync(int)
     assert len(reader.series("calls")) <= 6 * 4
     assert reader.of("other", "calls") == {"success": 45}
-    assert len(reader.series("breaker_state")) == 6 * 3
+    names = {name for name, _ in reader.series("breaker_state")}
+    assert len(names - {"other", "unnamed"}) == 5
     assert reader.of("other", "breaker_state")["closed"] >= 45
 
 
