@@ -126,7 +126,9 @@ def test_a_quota_is_spent_exactly(make):
 
 
 def test_one_probe_gets_through():
-    breaker = bide.CircuitBreaker(consecutive=1, open_for=0, successes=10_000, probe_timeout=1000)
+    breaker = bide.CircuitBreaker(
+        consecutive=1, open_for=0, successes=1000, window_calls=1000, probe_timeout=1000
+    )
     with pytest.raises(OSError), breaker:
         raise OSError
     gauge = Gauge()
