@@ -1,0 +1,71 @@
+"""Whether a store is worth asking. Guards on one client share this, and so one timeout."""
+
+import logging
+import os
+import weakref
+from time import monotonic
+
+from .. import _report
+from .._lock import LOCK
+
+# While the store is down, one call in this many seconds tries it.
+RETRY_INTERVAL = 1.0
+# A round trip that was given up on runs until the client ends it. Past this many, try less often.
+_MOST_OVERDUE = 8
+_SLOW_RETRY_INTERVAL = 30.0
+
+
+class Health:
+    def __init__(self) -> None:
+        self.is_down = False
+        self.outages = 0
+        self.overdue: dict[object, object] = {}  # keeps their tasks alive, too
+        # redis-py retries a wrong password for seconds, so that news can come during an "outage".
+        self.login_error: BaseException | None = None
+        self._tried_at = 0.0
+
+    def may_try(self) -> bool:
+        """Whether to ask the store now. In an outage, a yes uses up the turn."""
+        if not self.is_down:
+            return True
+        interval = RETRY_INTERVAL if len(self.overdue) < _MOST_OVERDUE else _SLOW_RETRY_INTERVAL
+        with LOCK:
+            if due := monotonic() - self._tried_at >= interval:
+                self._tried_at = monotonic()
+        return due
+
+    def failed(self, name: str | None, cause: str) -> None:
+        with LOCK:
+            was_down, self.is_down, self._tried_at = self.is_down, True, monotonic()
+            self.outages += not was_down
+        if not was_down:
+            message = "Redis is unavailable (%(error_type)s); on_store_error applies"
+            log(logging.WARNING, name, message, error_type=cause)
+
+    def answered(self, name: str | None) -> None:
+        with LOCK:
+            was_down, self.is_down, self.login_error = self.is_down, False, None
+        if was_down:
+            log(logging.INFO, name, "Redis is available again")
+
+
+def log(level: int, name: str | None, message: str, **fields: object) -> None:
+    if _report.logger.hasHandlers():  # or logging would print to stderr
+        _report.log(level, name, message, **fields)
+
+
+_by_client: "weakref.WeakKeyDictionary[object, Health]" = weakref.WeakKeyDictionary()
+
+
+def health_of(client: object) -> Health:
+    with LOCK:
+        return _by_client.setdefault(client, Health())
+
+
+def _forget_overdue() -> None:
+    for health in _by_client.values():
+        health.overdue.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_overdue)

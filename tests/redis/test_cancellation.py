@@ -1,0 +1,94 @@
+"""The Redis guards in the cancellation sweep."""
+
+import functools
+
+import anyio
+import pytest
+
+import bide
+from tests.cancellation.harness import MODES, sweep
+
+from .fleet import Fleet, connect, until
+from .test_contract import HOUR
+
+
+async def bucket_gets_its_tokens_back(trial, fleet):
+    bucket = fleet.bucket(1, HOUR, burst=10)
+
+    async def use():
+        async with bucket:
+            await trial.call()
+
+    await trial.run(use, use)
+    await is_at_rest(bucket)
+    assert bucket.statistics().tokens == pytest.approx(10 - trial.calls, abs=0.1)
+
+
+async def bucket_forgets_its_waiter(trial, fleet):
+    bucket = fleet.bucket(400)
+
+    async def use():
+        await bucket.acquire()
+        await trial.call()
+
+    await trial.run(use, use, use)
+    await is_at_rest(bucket)
+
+
+async def bulkhead_gets_its_slot_back(trial, fleet):
+    bulkhead = fleet.bulkhead(1)
+
+    async def use():
+        async with bulkhead:
+            await trial.call()
+
+    await trial.run(use, use)
+    await is_at_rest(bulkhead)
+    assert bulkhead.statistics().in_use == 0
+
+
+async def probe_is_freed(trial, fleet):
+    breaker = fleet.breaker(consecutive=1, open_for=0)
+    await fleet.fail(breaker)
+
+    async def use():
+        async with breaker:
+            await trial.call(disguise=True)
+
+    await trial.run(use, gated=False)
+    await is_at_rest(breaker)
+    assert await fleet.admits(fleet.breaker())
+
+
+async def policy_releases_everything(trial, fleet):
+    bucket, bulkhead, breaker = fleet.bucket(1, HOUR, burst=10), fleet.bulkhead(1), fleet.breaker()
+    policy = bide.retrying(on=trial.on, limiter=bucket, bulkhead=bulkhead, breaker=breaker)
+    await trial.run(functools.partial(policy.call, trial.call))
+    for guard in (bucket, bulkhead, breaker):
+        await is_at_rest(guard)
+    assert bucket.statistics().tokens == pytest.approx(10 - trial.calls, abs=0.1)
+    assert bulkhead.statistics().in_use == breaker.statistics().failures == 0
+
+
+async def is_at_rest(guard):
+    await anyio.lowlevel.checkpoint()
+    await until(lambda: guard._link._worker is None)
+    assert guard.statistics().waiting == 0
+    assert not guard._blocks
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        bucket_gets_its_tokens_back,
+        bucket_forgets_its_waiter,
+        bulkhead_gets_its_slot_back,
+        probe_is_freed,
+        policy_releases_everything,
+    ],
+)
+@pytest.mark.parametrize(("backend", "way"), MODES)
+def test_sweep(server, scenario, backend, way):
+    client = functools.partial(connect, "coredis" if backend == "trio" else "redis", server)
+    run = lambda trial: scenario(trial, Fleet(trial.shared))  # noqa: E731
+    sweep(run, backend, way, virtual=False, around=client)
