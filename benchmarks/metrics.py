@@ -33,13 +33,15 @@ def opentelemetry():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    calls, rounds = (1000, 3) if parser.parse_args().quick else (10_000, 50)
+    # Many short rounds, so that some run without being interrupted.
+    calls, rounds = 200, 20 if parser.parse_args().quick else 1000
 
     @bide.retrying(on=OSError, name="api")
     def call():
         pass
 
     def nanoseconds(function):
+        function()  # the first call makes the series
         return timeit.timeit(function, number=calls) / calls * 1e9
 
     rows = []
