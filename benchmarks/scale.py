@@ -6,6 +6,7 @@ import gc
 import random
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 import tracemalloc
@@ -158,7 +159,9 @@ def import_time(repeats):
         "import anyio, asyncio, time; began = time.perf_counter(); import bide;"
         "print(time.perf_counter() - began)"
     )
-    runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(repeats)]
+    with tempfile.TemporaryDirectory() as cache:  # as installed: the first run leaves bytecode
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", code]
+        runs = [subprocess.check_output(command) for _ in range(repeats)]
     return f"{min(map(float, runs)) * 1000:.1f} ms"
 
 

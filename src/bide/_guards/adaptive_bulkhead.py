@@ -136,8 +136,10 @@ class AdaptiveBulkhead(Bulkhead):
                 self._learner.overloaded(self._clock(), began)
             new = self._limit = round(self._learner.limit)
             super()._exit(thread, verdict)
-        if new != old and _report.listeners:
-            _report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
+        if new != old:
+            _report.guard_changed(self)
+            if _report.listeners:
+                _report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
 
     def _activity(self) -> Activity:
         return max(super()._activity(), Activity(self._limit != self._bounds[0]))
