@@ -88,7 +88,8 @@ class Server:
             while line := reader.readline():
                 method, path, _ = line.decode().split()
                 headers = parse_headers(reader)
-                seen = Seen(method, path, headers, _read_body(reader, headers))
+                body = b"" if path == "/unread" else _read_body(reader, headers)
+                seen = Seen(method, path, headers, body)
                 with self._lock:
                     self.seen.append(seen)
                     step = self._script.pop(0) if len(self._script) > 1 else self._script[0]

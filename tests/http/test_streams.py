@@ -1,5 +1,6 @@
 """Connections and slots: what is held, for how long, and that nothing leaks."""
 
+import asyncio
 import copy
 import gc
 import gzip
@@ -16,7 +17,7 @@ from bide.http._exchange import READ_AHEAD
 from bide.http.requests import Session
 
 from .drivers import ALL, ASYNC, BLOCKING, quick, until
-from .server import STALL, Reply
+from .server import RESET, STALL, Reply
 
 OPEN = Reply(then="stall", chunked=True)
 HTTPX = [name for name in ALL if name.startswith("httpx")]
@@ -143,6 +144,19 @@ async def test_cancellation_leaks_nothing(connect, server, guarded, breaker, eve
     assert (await client.fetch(server.url)).attempts == 1
 
 
+@pytest.mark.parametrize("adapter", [name for name in ASYNC if "trio" not in name])
+async def test_task_cancel_during_an_error_body_leaks_nothing(connect, server, guarded, breaker):
+    client = connect(policy=guarded, pool=1)
+    task = asyncio.create_task(client.open(server.script(Reply(503, then="stall"), 200)))
+    await until(lambda: server.seen)
+    await anyio.sleep(0.005)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert verdicts(breaker) == (0, 0)
+    assert (await client.fetch(server.url)).attempts == 1
+
+
 @pytest.mark.parametrize("adapter", [name for name in ALL if name != "requests"])  # it has none
 async def test_a_pool_timeout_is_retried_and_spares_the_breaker(connect, server, breaker, guarded):
     client = connect(policy=guarded.replace(bulkhead=None), pool=1)
@@ -217,6 +231,16 @@ class TestAiohttp:
         assert response.connection is None
         assert await response.content.readline() == b"line\n"
         assert len(await response.content.read()) == 999_995
+
+    async def test_the_session_does_not_send_the_rest_of_a_generator(self, connect, server):
+        async def endless():
+            while True:
+                yield b"x"
+                await anyio.sleep(0.001)
+
+        with pytest.raises(aiohttp.ClientError):
+            await connect().fetch(server.script(RESET) + "/unread", "PUT", body=endless())
+        assert len(server.seen) == 1
 
     async def test_the_total_timeout_ends_the_attempts(self, connect, server, events):
         with pytest.raises(TimeoutError):

@@ -79,14 +79,14 @@ class _Exchange(Exchange):
         if (given_up := _given_up.get()) is not None:
             _given_up.set(None)
             if given_up[0] is self._call():
-                raise given_up[1]  # rather than make all the attempts again
+                raise given_up[1]  # rather than start again, or send the rest of a generator
 
     def _call(self) -> object:
         """What identifies one `session.request()`. Nothing public does."""
         return getattr(self.request, "_timer", self)
 
     def failed(self, error: Exception) -> None:
-        if self._tries > 1 and isinstance(error, _RESENT_BY_SESSION):
+        if (self._tries > 1 or self.rewinds is None) and isinstance(error, _RESENT_BY_SESSION):
             _given_up.set((self._call(), error))
 
     def address(self) -> Address:

@@ -1,6 +1,7 @@
 """A drop-in requests session that sends every request under a policy."""
 
 import contextlib
+import functools
 import io
 import sys
 import weakref
@@ -44,7 +45,7 @@ class Session(requests.Session):
         options = {"stream": self.stream, "verify": self.verify, "cert": self.cert} | options
         exchange = _Exchange(self._bide, super().send, request, options)
         response: requests.Response = run_blocking(exchange.run())
-        if follow and self.get_redirect_target(response):
+        if follow and response.next is not None:
             if "proxies" not in options:
                 resolve: Any = requests.utils.resolve_proxies
                 options["proxies"] = resolve(request, self.proxies, self.trust_env)
@@ -80,9 +81,8 @@ class _Exchange(Exchange):
         self.is_streamed = options["stream"]
 
     def address(self) -> Address:
-        url = urlsplit(self.request.url)
         try:
-            return url.scheme, url.hostname, url.port
+            return _address(*self.request.url.split("/", 3)[:3])
         except ValueError as error:  # a redirect can name any port
             raise requests.exceptions.InvalidURL(error, request=self.request) from error
 
@@ -147,6 +147,12 @@ class _Exchange(Exchange):
     def is_about_the_request(self, error: Exception) -> bool:
         # A hook or an auth handler may have made requests of its own, once this one was answered.
         return getattr(error, "request", None) is self.request
+
+
+@functools.lru_cache(maxsize=128)
+def _address(*before_path: str) -> Address:
+    url = urlsplit("/".join(before_path))
+    return url.scheme, url.hostname, url.port
 
 
 def _is_open(raw: object) -> bool:
