@@ -400,6 +400,11 @@ def async_runtime() -> AsyncRuntime:
     return _TRIO if _library.name == "trio" else _ASYNCIO
 
 
+def running_loop() -> object:
+    """The event loop that runs on this thread, as `Runtime.loop` gives it, or None."""
+    return async_runtime().loop()
+
+
 def cancel_requests() -> int:
     """The async runtimes' `mark`: how often `Task.cancel()` has been called on this task."""
     loop = _get_running_loop()

@@ -44,13 +44,14 @@ async def test_a_grant_is_not_doubled_by_a_caller_that_cannot_wait():
     assert_idle(bulkhead)
 
 
-async def test_a_token_is_not_taken_from_a_waiter_that_has_yet_to_run():
+@pytest.mark.parametrize("stall", [0.6, 10])
+async def test_a_token_is_not_taken_from_a_waiter_that_has_yet_to_run(stall):
     bucket = bide.TokenBucket(1)
     await bucket.acquire()
     async with anyio.create_task_group() as group:
         group.start_soon(bucket.acquire)
         await anyio.sleep(0.5)
-        current_clock().jump(0.6)
+        current_clock().jump(stall)
         assert not bucket.try_acquire()
 
 

@@ -1,5 +1,6 @@
 """Schedules stay within their bounds for any valid arguments."""
 
+import sys
 from fractions import Fraction
 from itertools import islice, pairwise
 from random import Random
@@ -34,13 +35,13 @@ def assert_follows(schedule, ideals, cap, jitter):
 @given(ranges, st.sampled_from([1, 1.5, 2, 10, 1e300]), jitters, rngs)
 def test_exponential(limits, factor, jitter, rng):
     base, cap = limits
-    base = base if base > 1e-300 else 0  # below that, floats have too few digits to compare
 
     def ideals():
-        value = Fraction(base)
-        while True:
-            yield value
-            value *= Fraction(factor)
+        power = Fraction(1)
+        while power <= sys.float_info.max:
+            yield Fraction(base) * power
+            power *= Fraction(factor)
+        yield cap if base else 0  # a power beyond any float goes straight to the cap
 
     schedule = bide.Exponential(base, cap, factor=factor, jitter=jitter, rng=rng)
     assert_follows(schedule, ideals(), cap, jitter)

@@ -26,7 +26,16 @@ from typing import Any
 from .. import _report, events
 from .._args import Duration, count_limit
 from .._lock import LOCK
-from .._runtime import EPSILON, Clock, Parker, Runtime, current_clock, loop_thread, park
+from .._runtime import (
+    EPSILON,
+    Clock,
+    Parker,
+    Runtime,
+    current_clock,
+    loop_thread,
+    park,
+    running_loop,
+)
 from .base import UNUSED, Activity, Guard, OutOfTime, Ticket, exit_all, live_guards
 
 CLAIM_TIME = 1.0
@@ -138,7 +147,8 @@ class Gate(Guard):
     def _has_senior(self, seniority: float, loop: object, now: float) -> bool:
         """Whether an earlier waiter is in line, once the dead and the stalled are out of it."""
         while self._line and (first := self._line[0]).seniority < seniority:
-            if first.lane.loop is loop:
+            # The caller's own loop is running again, however long it was stalled.
+            if first.lane.loop is (loop or running_loop()):
                 return True
             if first.parker.is_dead():
                 first.lane.close()
