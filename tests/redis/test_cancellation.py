@@ -92,3 +92,32 @@ def test_sweep(server, scenario, backend, way):
     client = functools.partial(connect, "coredis" if backend == "trio" else "redis", server)
     run = lambda trial: scenario(trial, Fleet(trial.shared))  # noqa: E731
     sweep(run, backend, way, virtual=False, around=client)
+
+
+@pytest.mark.parametrize("kind", ["redis-blocking"])
+@pytest.mark.parametrize("point", ["bide.redis._link.Link.ask", "bide.redis._waiting.Wait.park"])
+async def test_keyboard_interrupt_gives_everything_back(fleet, admin, monkeypatch, point):
+    async def interrupt(*args):
+        raise KeyboardInterrupt
+
+    bucket, bulkhead = fleet.bucket(1, HOUR), fleet.bulkhead(2)
+    bucket.acquire_sync()
+    async with fleet.holding(bulkhead), fleet.holding(bulkhead):
+        with monkeypatch.context() as patch:
+            patch.setattr(point, interrupt)
+            for guard in (bucket, bulkhead):
+                with pytest.raises(KeyboardInterrupt), guard:
+                    pass
+    assert not bucket.try_acquire()
+    assert bucket.statistics().tokens == pytest.approx(0, abs=0.1)
+    assert not admin.keys(f"*{fleet.key}*:claims")
+
+
+@pytest.mark.parametrize("kind", ["redis", "coredis-trio"])
+async def test_nobody_is_admitted_inside_a_cancelled_scope(fleet):
+    for guard in (fleet.bucket(1), fleet.bulkhead(1)):
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            async with guard:
+                raise AssertionError("admitted")
+        assert scope.cancelled_caught

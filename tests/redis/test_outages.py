@@ -216,7 +216,10 @@ async def test_releases_that_were_lost_are_made_good(fleet, admin, quick_retries
     assert admin.zcard(f"bide:1:{{bulkhead:{fleet.key}}}:claims") == 1
     await anyio.sleep(0.03)
     await fleet.call(bulkhead)
-    await breaker.force_open()
+    with anyio.fail_after(20):  # sooner than the probe's lease would expire
+        while admin.hget(f"bide:1:{{breaker:{fleet.key}}}:state", "reopens_at") != "0":
+            await fleet.admits(breaker)
+            await anyio.sleep(0.02)
     assert not admin.keys("*:claims")
 
 

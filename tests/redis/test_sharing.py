@@ -72,8 +72,27 @@ async def test_waiting_makes_no_more_round_trips(fleet, admin):
 
 
 @once
+async def test_requests_behind_a_backlog_travel_together(fleet, admin, monkeypatch):
+    monkeypatch.setattr("bide.redis._bucket._LONGEST_HOLD", HOUR)
+    bucket = fleet.bucket(1, HOUR)
+    await bucket.acquire()
+    async with anyio.create_task_group() as group:
+        group.start_soon(bucket.acquire)
+        await until(lambda: bucket.statistics().waiting)
+        before = scripts_run(admin)
+        for _ in range(5):
+            group.start_soon(bucket.acquire)
+            await anyio.sleep(0.005)
+        assert not await bucket.try_acquire()
+        await until(lambda: bucket.statistics().waiting == 6)
+        assert scripts_run(admin) - before == 1
+        group.cancel_scope.cancel()
+
+
+@once
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1), (1, 0, 2)])
-async def test_cancelled_waiters_leave_gaps_that_are_reused_or_closed(fleet, order):
+async def test_cancelled_waiters_leave_gaps_that_are_reused_or_closed(fleet, order, monkeypatch):
+    monkeypatch.setattr("bide.redis._bucket._LONGEST_HOLD", 0)
     bucket, other = fleet.bucket(1, HOUR), fleet.bucket(1, HOUR, max_wait=0)
     scopes, ended = [anyio.CancelScope() for _ in order], []
 
@@ -190,8 +209,8 @@ async def test_lease_is_renewed_while_the_call_runs(fleet, admin):
 HOLDER = """
 import sys, redis, bide.redis as shared
 client, key = redis.Redis.from_url(sys.argv[1]), sys.argv[2]
-with shared.Bulkhead(client, key, 1, lease=0.5, store_timeout=20):
-    with shared.CircuitBreaker(client, key, probe_timeout=0.5, store_timeout=20):
+with shared.Bulkhead(client, key, 1, lease=0.2, store_timeout=20):
+    with shared.CircuitBreaker(client, key, probe_timeout=0.2, store_timeout=20):
         print(flush=True)
         input()
 """

@@ -35,6 +35,8 @@ _SCRIPT = Script("bucket")
 _NEWS_LIFE = 1.0
 # How long before its turn it asks, so that the reply is there in time.
 _ASK_AHEAD = 0.25
+# Behind a backlog, a request waits for company for this share of it, and at most this long.
+_HOLD_SHARE, _LONGEST_HOLD = 0.25, 0.1
 
 
 class _Admission:
@@ -172,7 +174,7 @@ class TokenBucket(LimiterGuard):
             left = 0 if self._is_full() else wait.left()
             request = link.add(("take", cost, left if left < math.inf else -1))
             try:
-                if (reply := await link.ask(runtime, request)) is None:
+                if (reply := await link.ask(runtime, request, self._hold(left))) is None:
                     break
                 seconds, *place = reply
                 if not place or (seconds and self._is_full()):
@@ -185,6 +187,14 @@ class TokenBucket(LimiterGuard):
                     await pending
                 raise
         return await self._enter_without_store(runtime, wait, patience, cost)
+
+    def _hold(self, left: float) -> float:
+        """How long a request can be put off at no cost, as its turn is much further away."""
+        if not self._waiters:
+            return 0.0
+        view = self._view
+        backlog = self._share.due(view, view.spent) - monotonic()
+        return min(backlog * _HOLD_SHARE, _LONGEST_HOLD) if 0 < 2 * backlog < left else 0.0
 
     def _is_full(self) -> bool:
         return len(self._waiters) >= self._share._max_waiters

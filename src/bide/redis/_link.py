@@ -157,10 +157,16 @@ class Link:
         self._raise_if(self.health.login_error)
         return False
 
-    async def ask(self, runtime: Runtime, request: Request) -> Reply | None:
-        """Return the reply, or None in an outage."""
-        self.flush()
-        await self._wait(runtime, request)
+    async def ask(self, runtime: Runtime, request: Request, hold: float = 0.0) -> Reply | None:
+        """Return the reply, or None in an outage. For `hold` seconds, let others join the batch."""
+        if hold:
+            parker = runtime.parker()
+            request.parkers.append(parker)
+            if not request.done:
+                await parker.park(hold)
+        if not request.done:
+            self.flush()
+            await self._wait(runtime, request)
         if runtime.is_cancelled():  # in the same tick as the reply
             await runtime.checkpoint()
         if request.reply is None:

@@ -20,7 +20,7 @@ local settings, operations = unpack(cjson.decode(ARGV[3]))
 
 -- Lua's own conversion, and cjson's, keep only 14 digits.
 local function exact(number)
-  return string.format('%.17g', number)
+  return string.format(number % 1 == 0 and math.abs(number) < 2 ^ 53 and '%d' or '%.17g', number)
 end
 
 local function encode(value)
@@ -34,20 +34,27 @@ local function expire(key, seconds)
   redis.call('PEXPIRE', key, string.format('%d', math.ceil(math.min(seconds, 1e9) * 1000)))
 end
 
+local stored = {}
+
 -- STATE as a table of numbers, or nil.
 local function load()
   local fields, state = redis.call('HGETALL', STATE), {}
-  for index = 1, #fields, 2 do state[fields[index]] = tonumber(fields[index + 1]) end
+  for index = 1, #fields, 2 do
+    local field, value = fields[index], tonumber(fields[index + 1])
+    state[field], stored[field] = value, value
+  end
   return fields[1] and state
 end
 
 local function save(state)
   local fields = {}
   for field, value in pairs(state) do
-    fields[#fields + 1] = field
-    fields[#fields + 1] = exact(value)
+    if value ~= stored[field] then
+      fields[#fields + 1] = field
+      fields[#fields + 1] = exact(value)
+    end
   end
-  redis.call('HSET', STATE, unpack(fields))
+  if fields[1] then redis.call('HSET', STATE, unpack(fields)) end
 end
 
 -- A lease is named by its member and a number of that member's.
