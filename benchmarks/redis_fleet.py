@@ -312,7 +312,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     quick = parser.parse_args().quick
     if quick:
-        fleet_tables(["bide", "limits, moving window"], 0.2, 0.3)
+        fleet_tables(["bide"], 0.2, 0.3)
     else:
         fleet_tables(LIMITERS, 2, 10)
     with redis_server() as server:

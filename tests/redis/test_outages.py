@@ -223,6 +223,18 @@ async def test_releases_that_were_lost_are_made_good(fleet, admin, quick_retries
     assert not admin.keys("*:claims")
 
 
+@once
+async def test_cancelled_call_that_ends_an_outage_leaves_no_lease(fleet, admin, quick_retries):
+    bulkhead = fleet.bulkhead(1)
+    bulkhead._link.health.failed(None, "ConnectionError")
+    await anyio.sleep(0.03)
+    with anyio.move_on_after(1e-6):
+        async with bulkhead:
+            await anyio.sleep_forever()
+    await until(lambda: bulkhead._link._worker is None)
+    assert not admin.keys("*:claims")
+
+
 @pytest.mark.parametrize("kind", CLIENTS)
 async def test_refusals_are_errors_and_not_outages(coredis_leftovers, kind, server, admin, caplog):
     admin.execute_command("ACL", "SETUSER", "reader", "on", ">secret", "~*", "+@all", "-@scripting")

@@ -161,6 +161,25 @@ async def test_format_1_is_understood(fleet, admin):
         assert not await fleet.admits(bulkhead)
 
 
+@once
+async def test_hedged_policy_from_keyed_releases_both_copies(fleet):
+    bulkhead, bucket, copies = fleet.bulkhead(2), fleet.bucket(1, HOUR, burst=5), []
+    hedge = bide.Hedge(0.01, max_load=1)
+    policies = bide.Keyed(
+        lambda _: bide.retrying(on=(), bulkhead=bulkhead, limiter=bucket, hedge=hedge)
+    )
+
+    async def first_hangs():
+        copies.append(None)
+        if len(copies) == 1:
+            await anyio.sleep(20)
+
+    await policies["host"].call(first_hangs)
+    assert len(copies) == 2
+    assert bulkhead.statistics().in_use == 0
+    assert bucket.statistics().tokens == pytest.approx(3, abs=0.1)
+
+
 async def test_wrong_form_is_a_type_error(fleet):
     bucket = fleet.bucket(1)
     guards = [bucket, bucket.take(2), fleet.breaker(), fleet.bulkhead(1)]

@@ -175,10 +175,13 @@ class Link:
 
     def tell(self, operation: Operation) -> Request | None:
         """Queue an operation that nobody depends on, unless the store is down."""
-        if self.health.is_down:
+        if not self.health.is_down:
+            return self.add(operation)
+        with LOCK:
             self._has_lost = True
-            return None
-        return self.add(operation)
+            if self.queue or (self._worker is not None and self._worker.is_sending):
+                self.add(operation)  # it may undo what is being tried right now
+        return None
 
     def deliver(self, request: Request | None) -> Pending:
         """Send `request`. Awaiting the result sees it arrive; it goes out even if nobody does."""
