@@ -294,3 +294,14 @@ async def test_a_blocking_caller_does_not_wait_for_a_probe_of_its_own_loop():
     async with breaker:
         with pytest.raises(RuntimeError, match="async with"):
             fail(breaker)
+
+
+@async_forms
+@pytest.mark.parametrize(("max_wait", "times"), [(18, []), (20, [21])])
+async def test_max_wait_covers_all_of_an_attempts_waits_for_the_breaker(form, max_wait, times):
+    pass_time(100)
+    breaker, bucket, service = tripped(max_wait=max_wait), bide.TokenBucket(1), Service()
+    bucket.pause(12)
+    policy = retrying(on=(), breaker=breaker, limiter=bucket)
+    await together(form(policy, service), later(11, fail, breaker))
+    assert service.times == near(times)

@@ -145,3 +145,15 @@ async def test_queueing_is_not_timed_as_the_call(form):
     policy = retrying(on=(), attempt_timeout=2, limiter=bucket, breaker=breaker)
     assert await form(policy, Service(Slow(1))) == "ok"
     assert breaker.state == "closed"
+
+
+@async_forms
+async def test_an_error_grouped_with_the_timeouts_cancellation_is_not_lost(form):
+    async def fail_in_cleanup():
+        try:
+            await anyio.sleep_forever()
+        except anyio.get_cancelled_exc_class() as cancelled:
+            raise BaseExceptionGroup("", [cancelled, KeyError()]) from None
+
+    error = await outcome_of(form(retrying(on=(), attempt_timeout=1), fail_in_cleanup))
+    assert list(map(type, error.exceptions)) == [KeyError]

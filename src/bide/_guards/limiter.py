@@ -87,6 +87,10 @@ class Limiter(Gate, LimiterGuard):
     def _set_rate(self, now: float, amount: float, per: float) -> None:
         raise NotImplementedError
 
+    def _remembers(self, now: float) -> bool:
+        """Whether a new limiter would behave differently."""
+        raise NotImplementedError
+
     def _check_cost(self, cost: float) -> float:
         return 1 if type(cost) is int and cost == 1 else number("cost", cost)
 
@@ -184,9 +188,6 @@ class Limiter(Gate, LimiterGuard):
 
     def _activity(self) -> Activity:
         return max(super()._activity(), Activity(self._remembers(self._clock())))
-
-    def _remembers(self, now: float) -> bool:
-        return now < self._paused_until
 
     # The rest is under the lock, except where it takes it.
 

@@ -1,0 +1,214 @@
+"""What the shells owe any guard: each ticket goes back once, to its own guard, with a verdict."""
+
+import contextlib
+
+import anyio
+import pytest
+
+import bide
+from bide import _forms, _report, retrying
+from bide._guards.base import NEUTRAL, SUCCESS, LimiterGuard
+from bide._hooks import Hooks
+from bide._runtime import async_runtime, current_clock, run_blocking
+
+from .support import (
+    Service,
+    Slow,
+    async_forms,
+    every_form,
+    for_at_most,
+    guard_forms,
+    hedged_forms,
+    later,
+    near,
+    outcome_of,
+    pass_time,
+    together,
+)
+
+
+class Distant(LimiterGuard):
+    """A guard that, like one on a server, finishes its exits only if they are awaited."""
+
+    _rejected_error = bide.RateLimitedError
+    _is_remote = True
+    _on = None
+
+    def __init__(self, refuse_after=None):
+        super().__init__(None, None)
+        self.refuse_after = refuse_after
+        self.verdicts = []
+
+    async def _enter(self, runtime, patience):
+        if self.refuse_after is not None:
+            await runtime.sleep_until(current_clock(), current_clock()() + self.refuse_after)
+            raise self._rejection(1)
+        return "ticket"
+
+    async def _exit(self, ticket, verdict):
+        self.verdicts.append(verdict)
+
+
+class Interrupt(BaseException):
+    pass
+
+
+@every_form
+async def test_a_policy_awaits_the_exits_of_its_guards(form):
+    guards = [Distant(), Distant()]
+    await form(retrying(on=OSError, limiter=guards), Service(OSError, "ok"))
+    assert [guard.verdicts for guard in guards] == [[NEUTRAL, SUCCESS]] * 2
+
+
+@guard_forms
+async def test_a_lone_guards_exit_is_awaited(form):
+    guard, service = Distant(), Service("ok", Interrupt)
+    await form(guard, service)
+    with pytest.raises(Interrupt):
+        await form(guard, service)
+    assert guard.verdicts == [SUCCESS, NEUTRAL]
+
+
+@async_forms
+async def test_exits_are_awaited_after_a_timeout(form):
+    guard, breaker = Distant(), bide.CircuitBreaker()
+    with pytest.raises(bide.TotalTimeoutError):
+        policy = retrying(on=(), limiter=guard, breaker=breaker, total_timeout=1)
+        await form(policy, Service(Slow(9)))
+    assert (guard.verdicts, breaker.statistics().failures) == ([NEUTRAL], 1)
+
+
+async def test_the_exit_of_a_hedges_loser_is_awaited():
+    guard = Distant()
+    await retrying(on=(), limiter=guard, hedge=bide.Hedge(1)).call(Service(Slow(9), "ok"))
+    assert guard.verdicts == [NEUTRAL, SUCCESS]
+
+
+@every_form
+async def test_a_token_that_is_given_back_late_makes_no_burst(form):
+    bucket = bide.TokenBucket(10)
+    with pytest.raises(bide.RateLimitedError):
+        await form(retrying(on=(), limiter=[Distant(refuse_after=1), bucket]), Service())
+    assert bucket.statistics().tokens == near(1)
+
+
+async def test_a_blocking_form_that_would_have_to_await_says_so():
+    with pytest.raises(TypeError, match="use the async form"):
+        run_blocking(anyio.lowlevel.checkpoint())
+
+
+async def test_blocks_that_interleave_in_one_task_keep_their_own_tickets():
+    breaker = bide.CircuitBreaker(slow_after=2)
+
+    async def stream():
+        async with breaker:
+            yield
+
+    slow, quick = stream(), stream()
+    await anext(slow)
+    pass_time(3)
+    await anext(quick)
+    await anext(slow, None)
+    assert breaker.statistics().failures == 1
+    await anext(quick, None)
+    assert (breaker.statistics().calls, breaker.statistics().failures) == (2, 1)
+
+
+async def test_blocks_entered_through_exit_stacks_keep_their_own_tickets():
+    breaker = bide.CircuitBreaker(slow_after=2)
+
+    async def call(seconds):
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(breaker)
+            await anyio.sleep(seconds)
+        return breaker.statistics().failures
+
+    outcomes, _ = await together(call(9), later(3, call, 1))
+    assert outcomes == [1, 0]
+
+
+async def test_an_exit_stack_may_be_closed_by_another_task():
+    breaker, bulkhead, stack = bide.CircuitBreaker(), bide.Bulkhead(1), contextlib.AsyncExitStack()
+
+    async def close():
+        async with stack:
+            raise OSError
+
+    await together(stack.enter_async_context(bulkhead), stack.enter_async_context(breaker))
+    assert type(await outcome_of(close())) is OSError
+    assert (bulkhead.statistics().in_use, breaker.statistics().failures) == (0, 1)
+
+
+@contextlib.contextmanager
+def interrupted_listener():
+    def listener(event):
+        raise Interrupt
+
+    unsubscribe = bide.subscribe(listener)
+    try:
+        with pytest.raises(Interrupt):
+            yield
+    finally:
+        unsubscribe()
+
+
+@guard_forms
+async def test_an_interrupt_in_a_listener_loses_neither_a_probe_nor_a_token(form):
+    breaker, bucket = bide.CircuitBreaker(consecutive=1, open_for=0), bide.TokenBucket(1)
+    await outcome_of(form(breaker, Service(OSError)))
+    bucket.try_acquire()
+    for guard in (breaker, bucket):
+        with interrupted_listener():
+            await form(guard, Service())
+    assert (breaker.statistics().probes, bucket.statistics().tokens) == (0, near(1))
+
+
+@hedged_forms
+@pytest.mark.parametrize("copies", [[Slow(2, Interrupt), Slow(9)], [Slow(9), Interrupt]])
+async def test_an_interrupt_in_a_hedged_copy_does_not_become_a_group(form, copies):
+    with pytest.raises(Interrupt):
+        await form(retrying(on=(), hedge=bide.Hedge(1)), Service(*copies))
+
+
+async def test_a_copys_error_that_an_adapter_calls_local_is_neutral():
+    class Local(Hooks):
+        def is_local(self, error):
+            return True
+
+    breaker = bide.CircuitBreaker()
+    plan = retrying(on=(), breaker=breaker, hedge=bide.Hedge(1))._plan
+    attempt = _forms.first_attempt(plan, async_runtime(), None, Local())
+    await _forms.run(attempt, Service(Slow(2), OSError), (), {})
+    assert (breaker.statistics().calls, breaker.statistics().failures) == (1, 0)
+
+
+@every_form
+async def test_each_call_is_counted_even_if_another_observer_is_broken(form, monkeypatch, caplog):
+    seen = []
+    observers = [lambda name, outcome: 1 / 0, lambda name, outcome: seen.append(outcome)]
+    monkeypatch.setattr(_report, "call_observers", observers)
+    assert await form(retrying(on=()), Service()) == "ok"
+    assert seen == ["success"]
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_rejection_under_a_plain_with_is_a_checkpoint():
+    breaker = bide.CircuitBreaker()
+    breaker.force_open()
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        async for attempt in retrying(on=(), breaker=breaker):
+            with attempt:
+                pass
+    assert scope.cancelled_caught
+
+
+async def test_a_loop_that_is_cancelled_between_attempts_gives_no_warning(recwarn):
+    async def loop():
+        async for attempt in retrying(on=OSError):
+            async with attempt:
+                raise OSError
+            await anyio.sleep(9)
+
+    assert await for_at_most(1, loop()) == "cancelled"
+    assert not recwarn
