@@ -101,3 +101,20 @@ def test_a_global_that_had_waiters_works_in_the_next_loop():
 
     for backend in ("asyncio", "trio", "asyncio"):
         assert run(main, backend=backend) == near([1, 2])
+
+
+async def test_virtual_time_does_not_skip_a_blocking_wait_for_another_thread():
+    bulkhead, entered = bide.Bulkhead(1, max_wait=30), threading.Event()
+
+    def hold():
+        with bulkhead:
+            entered.set()
+            while not bulkhead.statistics().waiting:
+                time.sleep(0.001)
+
+    (thread := threading.Thread(target=hold, daemon=True)).start()
+    entered.wait()
+    service = Service()
+    bulkhead(service.blocking)()
+    thread.join()
+    assert service.times == [0]

@@ -242,3 +242,12 @@ async def test_a_retry_that_was_never_made_leaves_the_attempt_before_to_be_settl
     await together(guarded.call(Service(OSError)), *interruptions)
     charge.settle(30)
     assert tokens.statistics().tokens == 970
+
+
+async def test_a_caller_that_cannot_queue_may_use_what_the_waiters_leave_spare():
+    shared, slow = TokenBucket(1, burst=5), TokenBucket(2)
+    slow.try_acquire()
+    waiter = policy.replace(limiter=[shared, slow])
+    impatient = policy.replace(limiter=[shared, TokenBucket(1, max_wait=0)])
+    outcomes, times = await together(waiter.call(Service()), later(0.1, impatient.call, Service()))
+    assert (outcomes, times) == (["ok", "ok"], near([0.5, 0.1]))

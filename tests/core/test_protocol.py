@@ -8,8 +8,8 @@ import pytest
 import bide
 from bide import _forms, _report, retrying
 from bide._guards.base import NEUTRAL, SUCCESS, LimiterGuard
-from bide._hooks import Hooks
-from bide._runtime import async_runtime, current_clock, run_blocking
+from bide._hooks import Held, Hooks
+from bide._runtime import BLOCKING, async_runtime, current_clock, run_blocking
 
 from .support import (
     Service,
@@ -212,3 +212,35 @@ async def test_a_loop_that_is_cancelled_between_attempts_gives_no_warning(recwar
 
     assert await for_at_most(1, loop()) == "cancelled"
     assert not recwarn
+
+
+async def test_an_exit_stack_frees_a_slot_while_another_task_enters_in_its_cleanup():
+    bulkhead, stack = bide.Bulkhead(2), contextlib.AsyncExitStack()
+    await stack.enter_async_context(bulkhead)
+
+    async def clean_up():
+        try:
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                async with bulkhead:
+                    await anyio.sleep(5)
+
+    async def close():
+        await stack.aclose()
+        return bulkhead.statistics().in_use
+
+    outcomes, _ = await together(for_at_most(1, clean_up()), later(2, close))
+    assert (outcomes[1], bulkhead.statistics().in_use) == (1, 0)
+
+
+@pytest.mark.parametrize("released", [True, False])
+async def test_guards_that_outlast_a_call_await_their_exit_only_if_they_are_released(released):
+    guard = Distant()
+    policy = retrying(on=(), limiter=guard, bulkhead=(bulkhead := bide.Bulkhead(1)))
+    held = Held(policy._plan, [bulkhead._try_enter(BLOCKING), "ticket"])
+    held.outlive(policy)
+    if released:
+        await held.release()
+    del held
+    assert (guard.verdicts, bulkhead.statistics().in_use) == ([SUCCESS] * released, 0)

@@ -131,9 +131,10 @@ class TokenBucket(Limiter):
 
     def _credit_pause(self, earned: float, most: float) -> None:
         """Debt is paid off during a pause, but no burst is saved up for its end."""
-        tokens = self._tokens + self._spilt + earned
-        self._tokens = min(tokens, most)
-        self._spilt = tokens - self._tokens
+        balance = self._tokens + self._spilt + earned
+        # What was spilt can absorb a loss, but never comes back as tokens.
+        self._tokens = min(balance, self._tokens + max(0.0, earned), most)
+        self._spilt = balance - self._tokens
 
     def _remembers(self, now: float) -> bool:
         return self._wait(now, self._burst) > 0
