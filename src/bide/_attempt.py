@@ -19,7 +19,6 @@ from ._guards.base import (
     FAILURE,
     NEUTRAL,
     SUCCESS,
-    UNUSED,
     OutOfTime,
     Pending,
     Ticket,
@@ -30,7 +29,7 @@ from ._hooks import NO_HOOKS, Hooks
 from ._match import leaves, matches
 from ._plan import Plan
 from ._retries import Retries
-from ._runtime import AsyncRuntime, Runtime, current_clock, run_blocking
+from ._runtime import AsyncRuntime, Runtime, read_clock, run_blocking
 
 if TYPE_CHECKING:
     from anyio import CancelScope
@@ -89,7 +88,7 @@ class Attempt:
     @property
     def time_left(self) -> float | None:
         """The seconds that this attempt has left, or `None` if it has no limit."""
-        plan, now = self._plan, current_clock()()
+        plan, now = self._plan, read_clock()
         began = now if self._scope is None else self._began
         left = min(began + plan.attempt_timeout, self._started + plan.total_timeout) - now
         return None if left == _INF else max(0.0, left)
@@ -114,10 +113,9 @@ class Attempt:
             if not plan.try_admit(self._tickets, self._runtime):
                 return False
             self._start()
-        except BaseException:  # a KeyboardInterrupt, or a remote guard in the wrong form
+        except BaseException:
             self._stage = FINISHED
-            if pending := exit_all(plan.guards, self._tickets, UNUSED):
-                pending.close()
+            plan.withdraw(self._tickets)
             raise
         return True
 
@@ -125,7 +123,7 @@ class Attempt:
         plan, retries = self._plan, self._retries
         self._stage = FINISHED  # unless it is admitted
         try:
-            patience = self._started + plan.total_timeout - current_clock()()
+            patience = self._started + plan.total_timeout - read_clock()
             try:
                 await plan.admit(self._tickets, self._runtime, patience)
             except RejectedError as rejection:
@@ -157,7 +155,7 @@ class Attempt:
                 self._retries.paid = False
         self._mark = runtime.mark()
         if (plan.attempt_timeout < _INF or plan.total_timeout < _INF) and runtime.is_async:
-            self._began = now = current_clock()()
+            self._began = now = read_clock()
             seconds = min(plan.attempt_timeout, self._started + plan.total_timeout - now)
             self._scope = cast(AsyncRuntime, runtime).cancel_after(seconds)
             self._scope.__enter__()
@@ -354,5 +352,5 @@ class _NoCheckpoints(Runtime):
     is_async = True
 
     def __init__(self, runtime: AsyncRuntime) -> None:
-        self.mark = runtime.mark  # type: ignore[method-assign]
+        self.task, self.mark = runtime.task, runtime.mark
         self.cancel_after = runtime.cancel_after

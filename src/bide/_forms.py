@@ -18,6 +18,7 @@ from ._callables import (
     require_awaitable,
 )
 from ._errors import TryAgain
+from ._guards.base import SUCCESS, Ticket, exit_all
 from ._hooks import NO_HOOKS, Held, Hooks
 from ._plan import Plan
 from ._race import Race
@@ -25,9 +26,9 @@ from ._runtime import (
     BLOCKING,
     Runtime,
     async_runtime,
-    cancel_requests,
-    current_clock,
     is_task_cancelled,
+    mark_and_time,
+    read_clock,
     run_blocking,
 )
 
@@ -72,9 +73,9 @@ class AttemptLoop:
     async def __anext__(self) -> Attempt:
         attempt = self._attempt
         if attempt is None:
-            attempt = self._attempt = first_attempt(self._plan, async_runtime(), self._plan.name)
-            breaker = self._plan.breaker
-            if breaker is not None and not breaker._is_passable():
+            plan = self._plan
+            attempt = self._attempt = Attempt(plan, async_runtime(), plan.name, read_clock())
+            if plan.breaker is not None and not plan.breaker._is_passable():
                 await attempt._runtime.checkpoint()  # a plain `with` could not, on rejection
         elif attempt._stage == FINISHED:
             raise StopAsyncIteration
@@ -150,7 +151,7 @@ async def run(attempt: Attempt, fn: AnyFunction, args: Any, kwargs: Any) -> Any:
                 else:
                     start = functools.partial(_start_copy, fn, args, kwargs)
                     result = await Race(attempt, hedge, start).run()
-                if hooks is not NO_HOOKS:
+                if hooks.may_keep:
                     _hand_over(attempt, result)
             except BaseException as error:
                 if await attempt._fail(error):
@@ -190,7 +191,7 @@ def run_sync(attempt: Attempt, fn: AnyFunction, args: Any, kwargs: Any) -> Any:
                     refuse_awaitable(fn, result)
                 elif isinstance(result, GeneratorType) or hasattr(result, "ag_frame"):
                     refuse_generator(fn)
-                if hooks is not NO_HOOKS:
+                if hooks.may_keep:
                     _hand_over(attempt, result)
             except BaseException as error:
                 if run_blocking(attempt._fail(error)):
@@ -214,38 +215,51 @@ def run_sync(attempt: Attempt, fn: AnyFunction, args: Any, kwargs: Any) -> Any:
 def first_attempt(
     plan: Plan, runtime: Runtime, name: str | None, hooks: Hooks = NO_HOOKS
 ) -> Attempt:
-    return Attempt(plan, runtime, name, current_clock()(), hooks)
+    return Attempt(plan, runtime, name, read_clock(), hooks)
 
 
-# Under a plain policy the decorators make the first call themselves, and an `Attempt` only if it
-# fails, so that a success costs next to nothing.
+# Where they can, the decorators make the first call themselves, and an `Attempt` only if it waits
+# or fails, so that a success costs next to nothing.
 
 
 def wrap_async(policy: Any, fn: AnyFunction) -> AnyFunction:
     plan: Plan = policy._plan
     name = plan.name or name_of(fn)
 
-    async def guarded(*args: Any, **kwargs: Any) -> Any:
-        attempt = Attempt(policy._plan, async_runtime(), name, current_clock()())
-        return await run(attempt, fn, args, kwargs)
+    def start(started: float, tickets: list[Ticket]) -> Attempt:
+        attempt = Attempt(policy._plan, async_runtime(), name, started)
+        attempt._tickets = tickets
+        return attempt
 
-    async def plain(*args: Any, **kwargs: Any) -> Any:
-        mark, started = cancel_requests(), current_clock()()
+    async def stepwise(*args: Any, **kwargs: Any) -> Any:
+        return await run(start(read_clock(), []), fn, args, kwargs)
+
+    async def direct(*args: Any, **kwargs: Any) -> Any:
+        mark, started = mark_and_time()
+        tickets: list[Ticket] = []
+        if not plan.is_plain:
+            if not plan.try_admit(tickets, async_runtime()):
+                await start(started, tickets)._begin()
+            elif plan.budget is not None:
+                plan.budget._count_call()
         try:
             result = await fn(*args, **kwargs)
-        except Exception as error:
-            attempt = Attempt(policy._plan, async_runtime(), name, started)
+        except BaseException as error:
+            attempt = start(started, tickets)
             attempt._mark = mark
             if not await attempt._fail(error):
                 attempt._forget_errors()
                 raise
         else:
+            if tickets and (pending := exit_all(plan.guards, tickets, SUCCESS)):
+                await pending
             if _report.call_observers:
                 _report.count_call(name, "success")
             return result
         return await run(attempt, fn, args, kwargs)
 
-    return plain if plan.is_plain else guarded
+    is_timed = min(plan.attempt_timeout, plan.total_timeout) < math.inf
+    return stepwise if is_timed or plan.until or plan.hedge else direct
 
 
 def wrap_blocking(policy: Any, fn: AnyFunction) -> AnyFunction:
@@ -253,11 +267,11 @@ def wrap_blocking(policy: Any, fn: AnyFunction) -> AnyFunction:
     check_blocking(plan)
     name = plan.name or name_of(fn)
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        return run_sync(Attempt(policy._plan, BLOCKING, name, current_clock()()), fn, args, kwargs)
+    def stepwise(*args: Any, **kwargs: Any) -> Any:
+        return run_sync(Attempt(policy._plan, BLOCKING, name, read_clock()), fn, args, kwargs)
 
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        mark, started = sys.exception(), current_clock()()
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        mark, started = sys.exception(), read_clock()
         try:
             result = fn(*args, **kwargs)
         except Exception as error:
@@ -274,4 +288,4 @@ def wrap_blocking(policy: Any, fn: AnyFunction) -> AnyFunction:
             return result
         return run_sync(attempt, fn, args, kwargs)
 
-    return plain if plan.is_plain else guarded
+    return direct if plan.is_plain else stepwise

@@ -64,6 +64,15 @@ def status_of(source: object) -> int | None:
     return None
 
 
+def is_throttling(source: object) -> bool:
+    """Whether `source` carries status 429, or 403 with a spent quota or a hint."""
+    status = status_of(source)
+    if status == 403:  # GitHub puts its quota headers on every 403, a lack of permission too
+        spent = headers_of(source).get("x-ratelimit-remaining") == "0"
+        return spent or retry_after(source) is not None
+    return status == 429
+
+
 def _seconds(value: Any) -> float | None:
     if value is None or isinstance(value, bool):
         return None

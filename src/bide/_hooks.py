@@ -12,6 +12,7 @@ class Hooks:
     """These are the answers for an ordinary call. An adapter passes a subclass to `_forms`."""
 
     may_hedge = True
+    may_keep = False  # whether `keep` is asked
 
     def may_retry(self, error: Exception) -> bool:
         """Whether this call can be repeated after an error that `on` accepts."""

@@ -89,12 +89,21 @@ class Plan(Context):
         """Pass as many guards as need no wait, and return whether that was all of them."""
         if self.breaker is not None and not self.breaker._is_passable():
             return False
-        for guard in self.guards:
-            ticket = guard._try_enter(runtime)
-            if ticket is None:
-                return False
-            tickets.append(ticket)
+        try:
+            for guard in self.guards:
+                ticket = guard._free_ticket or guard._try_enter(runtime)
+                if ticket is None:
+                    return False
+                tickets.append(ticket)
+        except BaseException:  # a KeyboardInterrupt, or a remote guard in the wrong form
+            self.withdraw(tickets)
+            raise
         return True
+
+    def withdraw(self, tickets: list[Ticket]) -> None:
+        """Give back what `try_admit` took."""
+        if pending := exit_all(self.guards, tickets, UNUSED):
+            pending.close()
 
     async def admit(self, tickets: list[Ticket], runtime: Runtime, patience: float) -> None:
         """Pass the remaining guards within `patience` seconds, or give everything back."""

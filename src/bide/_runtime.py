@@ -41,6 +41,8 @@ _SHORTEST_PARK = 0.001
 _LONGEST_PARK = 86_400.0
 # A task that makes two such runs of uncontended entries in a row is made to yield.
 _ENTRIES_PER_RUN = 32
+# The effective deadline inside a cancelled scope.
+_CANCELLED = -math.inf
 
 
 class Parker:
@@ -195,6 +197,10 @@ def current_clock() -> Clock:
     return monotonic
 
 
+def read_clock() -> float:
+    return current_clock()() if fake_clocks or _library.name else monotonic()
+
+
 def park(parker: Parker, clock: Clock, timeout: float, *, certain: bool) -> Awaitable[None]:
     """Wait to be woken, for about `timeout` at most.
 
@@ -216,9 +222,12 @@ class Runtime:
     is_async = False
     parker: Callable[[], Parker] = _ThreadParker
 
-    def task(self) -> object:
-        """What is running: the task, or the thread."""
-        return threading.current_thread()
+    def __init__(self) -> None:
+        # Attributes, not methods, which saves a call on every entry of a guard.
+        # What is running: the task, or the thread.
+        self.task: Callable[[], object] = threading.current_thread
+        # What `is_interrupted` must know from before the user's code ran.
+        self.mark: Callable[[], Any] = sys.exception
 
     def loop(self) -> object:
         """What runs this waiter: the event loop, or the thread."""
@@ -250,10 +259,6 @@ class Runtime:
         if self.is_cancelled():  # in the same tick as the timer
             await self.checkpoint()
 
-    def mark(self) -> Any:
-        """What `is_interrupted` must know from before the user's code ran."""
-        return sys.exception()
-
     def is_interrupted(self, error: Exception, mark: Any) -> bool:
         """Whether `error` may stem from a cancellation, and so is not to be retried or counted.
 
@@ -272,30 +277,49 @@ def _has_cancellation(links: list[BaseException]) -> bool:
     return any(isinstance(link, cancelled) for link in links)
 
 
-class _Streak(threading.local):
-    """This thread's uncontended entries. Shared, the count could always run out on another."""
+class _Streak:
+    """A thread's uncontended entries. Shared, the count could always run out on another."""
 
-    entries_left = _ENTRIES_PER_RUN
-    suspect: object = None  # the task that ended the last run
+    __slots__ = ("entries_left", "suspect")
+
+    def __init__(self) -> None:
+        self.entries_left = _ENTRIES_PER_RUN
+        self.suspect: object = None  # the task that ended the last run
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.streak = _Streak()
+
+
+def cancel_requests() -> int:
+    """The async runtimes' `mark`: how often `Task.cancel()` has been called on this task."""
+    if (loop := _get_running_loop()) is None or (task := current_task(loop)) is None:
+        return 0
+    return task.cancelling()
 
 
 class AsyncRuntime(Runtime):
     is_async = True
 
-    def __init__(self) -> None:
+    def __init__(self, task: Callable[[], object]) -> None:
+        self.task = task
         self._backend: type[AsyncBackend] | None = None
-        self._streak = _Streak()
+        self._deadline = lambda: self._find_backend().current_effective_deadline()
+        self._thread = _PerThread()
+        self.mark = cancel_requests
 
     def _find_backend(self) -> "type[AsyncBackend]":
         # Kept, because most of the cost of anyio's own functions is in finding this.
         self._backend = anyio.lowlevel.current_token().backend_class
+        self._deadline = self._backend.current_effective_deadline
         return self._backend
 
     def is_cancelled(self) -> bool:
-        return (self._backend or self._find_backend()).current_effective_deadline() == -math.inf
+        return self._deadline() == _CANCELLED
 
     def may_enter(self) -> bool:
-        streak = self._streak
+        streak = self._thread.streak
         streak.entries_left = left = streak.entries_left - 1
         if left <= 0:
             # Yielding for a task that is not in a tight loop would only cost it its place.
@@ -303,18 +327,15 @@ class AsyncRuntime(Runtime):
             if streak.suspect == task:
                 return False
             streak.suspect, streak.entries_left = task, _ENTRIES_PER_RUN
-        return not self.is_cancelled()
+        return self._deadline() != _CANCELLED
 
     async def checkpoint(self) -> None:
-        self._streak.suspect = None
+        self._thread.streak.suspect = None
         await (self._backend or self._find_backend()).checkpoint()
 
     def cancel_after(self, seconds: float) -> anyio.CancelScope:
         backend = self._backend or self._find_backend()
         return backend.create_cancel_scope(deadline=backend.current_time() + seconds)
-
-    def mark(self) -> int:
-        return cancel_requests()
 
     def is_interrupted(self, error: Exception, mark: Any) -> bool:
         return self.is_cancelled()
@@ -333,9 +354,6 @@ class _Trio(AsyncRuntime):
     def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> object:
         return _trio().lowlevel.spawn_system_task(work, name="bide")
 
-    def task(self) -> object:
-        return _trio().lowlevel.current_task()
-
     def loop(self) -> object:
         return _trio().lowlevel.current_trio_token()
 
@@ -346,9 +364,6 @@ class _Asyncio(AsyncRuntime):
     def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> object:
         # Not create_task(): an eager task factory would run it inside the caller.
         return asyncio.Task(work(), name="bide", context=contextvars.Context())
-
-    def task(self) -> object:
-        return current_task()
 
     def loop(self) -> object:
         return _get_running_loop()
@@ -392,8 +407,8 @@ def _withdraw_stale_requests(error: Exception, mark: int) -> None:
 
 
 BLOCKING = Runtime()
-_ASYNCIO = _Asyncio()
-_TRIO = _Trio()
+_ASYNCIO = _Asyncio(current_task)
+_TRIO = _Trio(lambda: _trio().lowlevel.current_task())
 
 
 def async_runtime() -> AsyncRuntime:
@@ -405,11 +420,11 @@ def running_loop() -> object:
     return async_runtime().loop()
 
 
-def cancel_requests() -> int:
-    """The async runtimes' `mark`: how often `Task.cancel()` has been called on this task."""
-    loop = _get_running_loop()
-    task = None if loop is None else current_task(loop)
-    return 0 if task is None else task.cancelling()
+def mark_and_time() -> tuple[int, float]:
+    """`cancel_requests()` and `read_clock()`, for less than the two in an asyncio task."""
+    if fake_clocks or (loop := _get_running_loop()) is None or (task := current_task(loop)) is None:
+        return cancel_requests(), read_clock()
+    return task.cancelling(), monotonic()
 
 
 def is_task_cancelled() -> bool:

@@ -26,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Ticket: TypeAlias = Any  # never None
 # What is left to do when a guard's state is on a server. Local guards finish at once.
 Pending: TypeAlias = Coroutine[Any, Any, None] | None
+# An open `with` block: its ticket, mark and task, and the block around it in the same frame.
+Block: TypeAlias = tuple[Ticket, Any, object, "Block | None"]
 
 
 class Verdict:
@@ -78,11 +80,13 @@ class Guard:
     _is_remote = False
     # Whether a `with` block must keep its ticket. If not, `_blank_ticket` stands in for it.
     _keeps_tickets = True
+    # If set, the ticket that anyone may take without asking.
+    _free_ticket: Ticket | None = None
 
     def __init__(self, name: str | None, max_wait: Duration | None) -> None:
         self.name = label(name)
         self._max_wait = time_limit("max_wait", max_wait)
-        self._blocks: dict[FrameType, list[tuple[Ticket, Any, object]]] = {}
+        self._blocks: dict[FrameType, Block] = {}
         with LOCK:
             live_guards.add(self)
         _report.guard_changed(self)
@@ -152,42 +156,41 @@ class Guard:
     # A guard is shared, so a `with` block must find its own ticket again when it exits. Its frame
     # is the one thing that is the same at both ends, even in generators that interleave in one
     # task or move between threads, where a ContextVar would not be. A guard that keeps no tickets
-    # records only the rare block that has a mark: one entered during cleanup.
+    # records only the rare block that has a mark: one entered during cleanup. No lock is needed, as
+    # whoever pops a block owns it.
 
     def _open_block(self, frame: FrameType, runtime: Runtime, ticket: Ticket) -> None:
-        block = (ticket, runtime.mark(), runtime.task())
-        with LOCK:
-            self._blocks.setdefault(frame, []).append(block)
+        blocks = self._blocks
+        blocks[frame] = (ticket, runtime.mark(), runtime.task(), blocks.pop(frame, None))
 
-    def _close_block(self, frame: FrameType, runtime: Runtime) -> tuple[Ticket, Any, object]:
-        with LOCK:
-            blocks = self._blocks.get(frame)
-            if blocks is None:
-                if (found := self._find_frame(runtime.task())) is None:
-                    return self._blank_ticket(), 0, runtime.task()
-                frame, blocks = found, self._blocks[found]
-            if len(blocks) == 1:
-                del self._blocks[frame]
-            return blocks.pop()
+    def _close_block(self, frame: FrameType, get_runtime: Callable[[], Runtime]) -> Block:
+        while (block := self._blocks.pop(frame, None)) is None:
+            task = get_runtime().task()
+            if (found := self._find_frame(task)) is None:
+                return self._blank_ticket(), 0, task, None
+            frame = found
+        if block[3] is not None:
+            self._blocks[frame] = block[3]
+        return block
 
     def _find_frame(self, task: object) -> FrameType | None:
         """Match an exit that came through a helper, such as an `ExitStack`, by its task."""
-        for frame, blocks in reversed(self._blocks.copy().items()):
-            if blocks[-1][2] is task:
+        blocks = self._blocks.copy()
+        for frame, block in reversed(blocks.items()):
+            if block[2] is task:
                 return frame
         if not self._keeps_tickets:
             return None
-        if not self._blocks:
+        if not blocks:
             raise RuntimeError(f"{self!r} was exited more often than it was entered")
         # It has changed tasks too. A `with` statement's own block will be claimed by its frame.
-        entered_by_helper = (frame for frame in self._blocks if _is_helper(frame))
-        return next(entered_by_helper, next(iter(self._blocks)))
+        return next(filter(_is_helper, blocks), next(iter(blocks)))
 
     # The shells.
 
     async def __aenter__(self) -> Self:
         runtime = async_runtime()
-        ticket = self._try_enter(runtime)
+        ticket = self._free_ticket or self._try_enter(runtime)
         if ticket is None:
             ticket = await self._admit(runtime)
         if self._keeps_tickets or cancel_requests():
@@ -196,7 +199,7 @@ class Guard:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._keeps_tickets or self._blocks:
-            ticket, mark, task = self._close_block(sys._getframe(1), async_runtime())
+            ticket, mark, task, _ = self._close_block(sys._getframe(1), async_runtime)
         else:
             ticket, mark, task = self._blank_ticket(), 0, None
         if error is not None:
@@ -208,7 +211,7 @@ class Guard:
             await pending
 
     def __enter__(self) -> Self:
-        ticket = self._try_enter(BLOCKING)
+        ticket = self._free_ticket or self._try_enter(BLOCKING)
         if ticket is None:
             ticket = run_blocking(self._admit(BLOCKING))
         if self._keeps_tickets or sys.exception() is not None:
@@ -217,7 +220,7 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._keeps_tickets or self._blocks:
-            ticket, mark, _ = self._close_block(sys._getframe(1), BLOCKING)
+            ticket, mark, _, _ = self._close_block(sys._getframe(1), _blocking_runtime)
         else:
             ticket, mark = self._blank_ticket(), None
         if error is not None:
@@ -231,15 +234,14 @@ class Guard:
 
     def _wrap_async(self, fn: AnyFunction) -> AnyFunction:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            runtime = async_runtime()
-            ticket = self._try_enter(runtime)
+            ticket = self._free_ticket or self._try_enter(async_runtime())
             if ticket is None:
-                ticket = await self._admit(runtime)
+                ticket = await self._admit(async_runtime())
             mark = cancel_requests()
             try:
                 result = await fn(*args, **kwargs)
             except BaseException as error:
-                await self._finish(runtime, ticket, mark, error)
+                await self._finish(async_runtime(), ticket, mark, error)
                 raise
             if pending := self._exit(ticket, SUCCESS):
                 await pending
@@ -249,7 +251,7 @@ class Guard:
 
     def _wrap_blocking(self, fn: AnyFunction) -> AnyFunction:
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            ticket = self._try_enter(BLOCKING)
+            ticket = self._free_ticket or self._try_enter(BLOCKING)
             if ticket is None:
                 ticket = run_blocking(self._admit(BLOCKING))
             mark = sys.exception()
@@ -295,6 +297,10 @@ class BulkheadGuard(Guard):
 
     def _call_begins(self, ticket: Ticket) -> None:
         """Hear that the holder has got past the later guards' queues."""
+
+
+def _blocking_runtime() -> Runtime:
+    return BLOCKING
 
 
 def _is_helper(frame: FrameType) -> bool:

@@ -7,7 +7,7 @@ from .. import _report, events
 from .._args import Duration, count, count_limit, flag, number, time_limit
 from .._backoff import Backoff, Exponential, Ladder
 from .._errors import AttemptTimeoutError, CircuitOpenError, RejectedError, TryAgain
-from .._hints import status_of
+from .._hints import is_throttling
 from .._lock import LOCK
 from .._match import On, matcher, matches
 from .._runtime import Runtime, loop_thread
@@ -54,10 +54,6 @@ class BreakerStatistics:
     retry_after: float | None
     probes: int
     waiting: int
-
-
-def _is_429(error: Exception) -> bool:
-    return status_of(error) == 429
 
 
 class CircuitBreaker(Gate, BreakerGuard):
@@ -171,14 +167,15 @@ class CircuitBreaker(Gate, BreakerGuard):
     def _refresh_shortcuts(self) -> None:
         circuit = self._circuit
         untimed = circuit.state is CLOSED and circuit.rules.slow_after == math.inf
-        self._free_ticket = circuit.period if untimed else None
+        self._free_ticket = circuit.period if untimed and not self._is_remote else None
+        self._closed_period = circuit.period if untimed else None
         self._spotless: Ticket = (
             circuit.period if untimed and circuit.period.is_spotless() else None
         )
 
     def _try_enter(self, runtime: Runtime) -> Ticket | None:
-        if self._free_ticket is not None or self._circuit.state is not CLOSED:
-            return self._free_ticket
+        if self._closed_period is not None or self._circuit.state is not CLOSED:
+            return self._closed_period
         with LOCK:
             now = self._now()
             return self._circuit.admit(now) if self._circuit.state is CLOSED else None
@@ -218,7 +215,7 @@ class CircuitBreaker(Gate, BreakerGuard):
             failed = matches(self._on, error)
         else:
             failed = matches(context.on or (Exception,), error)
-            failed = failed and not matches((_is_429, *context.throttling), error)
+            failed = failed and not matches((is_throttling, *context.throttling), error)
         return FAILURE if failed else SUCCESS
 
     def _exit(self, ticket: Ticket, verdict: Verdict) -> Pending:

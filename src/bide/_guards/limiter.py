@@ -28,6 +28,7 @@ from .base import (
 from .queue import Gate, take_now, wait_at
 
 DEFAULT_PENALTY = Exponential(jitter="equal")
+_BLANK_TICKET = (math.inf, 1)
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ class Limiter(Gate, LimiterGuard):
             return math.inf if self._refuses(now) else self._wait(now, cost)
 
     def _blank_ticket(self) -> Ticket:
-        return (math.inf, 1)
+        return _BLANK_TICKET
 
     def _restart(self) -> None:
         self._paused_until = self._refusing_until = self._paused_at = -math.inf
@@ -283,10 +284,22 @@ class LimiterGroup(LimiterGuard):
         if len(set(self._gates)) < len(members):
             raise ValueError(f"limiter lists one limiter twice, use take(cost) once: {members!r}")
 
+    def _try_enter(self, runtime: Runtime) -> Ticket | None:
+        if not runtime.may_enter():
+            return None
+        with LOCK:
+            for gate in self._gates:
+                now = gate._now()
+            tickets = take_now(self._gates, self._costs, now, None, may_pass=False)
+        return tickets and self._admitted(tickets)
+
     async def _enter(self, runtime: Runtime, patience: float) -> Ticket:
         if not runtime.may_enter():
             await runtime.checkpoint()
         tickets = await wait_at(self._gates, self._costs, runtime, patience, self._max_wait)
+        return self._admitted(tickets)
+
+    def _admitted(self, tickets: list[Ticket]) -> Ticket:
         for member, ticket in zip(self._members, tickets, strict=True):
             if isinstance(member, Charge):
                 member._admitted(ticket)

@@ -115,6 +115,7 @@ class Exchange(Hooks):
     async def run(self) -> Any:
         policy = self._policy = self.settings.policy_for(self.address())
         plan = policy._plan
+        self.may_keep = self.is_streamed
         if plan.until is not None and not (self.rewinds is not None and self._is_idempotent()):
             plan = policy.replace(until=None)._plan
         if plan.hedge is not None:  # copies could not share a file
@@ -196,7 +197,7 @@ class Exchange(Hooks):
         return fault_of(error) is Fault.POOL
 
     def keep(self, result: Any, held: Held) -> bool:
-        if self.is_streamed and self.hold(result, held):
+        if self.hold(result, held):
             held.outlive(self._policy)
             return True
         return False

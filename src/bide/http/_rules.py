@@ -5,7 +5,7 @@ import re
 from enum import Enum, auto
 
 from .._errors import RejectedError
-from .._hints import headers_of, retry_after, status_of
+from .._hints import is_throttling, status_of
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
@@ -88,12 +88,7 @@ def _with_status(error: BaseException) -> BaseException | None:
 
 def throttled(error: BaseException) -> bool:
     """Whether `error` says "slow down": status 429, or 403 with a spent quota or a hint."""
-    source = _with_status(error)
-    status = status_of(source)
-    if status == 403:  # GitHub puts its quota headers on every 403, a lack of permission too
-        spent = headers_of(source).get("x-ratelimit-remaining") == "0"
-        return spent or retry_after(source) is not None
-    return status == 429
+    return is_throttling(_with_status(error))
 
 
 def transient(error: BaseException) -> bool:
