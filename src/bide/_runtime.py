@@ -305,7 +305,7 @@ class AsyncRuntime(Runtime):
     def __init__(self, task: Callable[[], object]) -> None:
         self.task = task
         self._backend: type[AsyncBackend] | None = None
-        self._deadline = lambda: self._find_backend().current_effective_deadline()
+        self._deadline: Clock = lambda: self._find_backend().current_effective_deadline()
         self._thread = _PerThread()
         self.mark = cancel_requests
 
