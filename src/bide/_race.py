@@ -119,7 +119,7 @@ class Race:
         self._scopes.append(scope := anyio.CancelScope())
         self._group.start_soon(self._await_turn, copy, scope)
 
-    async def _await_turn(self, copy: int, scope: anyio.CancelScope) -> None:
+    async def _await_turn(self, copy: int, scope: "anyio.CancelScope") -> None:
         with scope:
             await anyio.sleep(self._after)
             if self._error is None and not self._finishers:

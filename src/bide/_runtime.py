@@ -333,7 +333,7 @@ class AsyncRuntime(Runtime):
         self._thread.streak.suspect = None
         await (self._backend or self._find_backend()).checkpoint()
 
-    def cancel_after(self, seconds: float) -> anyio.CancelScope:
+    def cancel_after(self, seconds: float) -> "anyio.CancelScope":
         backend = self._backend or self._find_backend()
         return backend.create_cancel_scope(deadline=backend.current_time() + seconds)
 

@@ -267,15 +267,15 @@ async def hedge(copies, disguise, trial):
     assert_idle(*guards)
 
 
-@scenario(loop=(in_loop, None), hedged=(decorated, 1))
-async def full_stack(form, hedge_after, trial):
+@scenario(loop=(in_loop, None, True), hedged=(decorated, 1, True), untimed=(decorated, None, False))
+async def full_stack(form, hedge_after, is_timed, trial):
     bulkhead, bucket, tokens = bide.Bulkhead(2), bide.TokenBucket(1), meter()
     breaker = bide.CircuitBreaker(consecutive=1, open_for=1, max_wait=None)
     policy = bide.retrying(
         on=trial.on,
         backoff=bide.Constant(1),
-        attempt_timeout=3,
-        total_timeout=60,
+        attempt_timeout=3 if is_timed else None,
+        total_timeout=60 if is_timed else None,
         breaker=breaker,
         bulkhead=bulkhead,
         limiter=[bucket, tokens.take(2)],
@@ -323,8 +323,8 @@ async def total_timeout_in_a_queue(trial):
     assert_idle(bulkhead, tokens, bucket)
 
 
-@scenario()
-async def breaker_opens_during_a_queue(trial):
+@scenario(call=(called,), decorator=(decorated,))
+async def breaker_opens_during_a_queue(form, trial):
     """The breaker refuses an attempt that has paid the guards before it."""
     bulkhead, tokens = bide.Bulkhead(1), meter()
     breaker = bide.CircuitBreaker(consecutive=1, open_for=2, max_wait=10)
@@ -332,7 +332,7 @@ async def breaker_opens_during_a_queue(trial):
 
     async def victim():
         await anyio.sleep(0.5)
-        await called(policy, partial(trial.call, 1))
+        await form(policy, partial(trial.call, 1))
 
     await trial.run(victim, partial(called, policy, script(trial, 1, 1)))
     assert paid(tokens) == trial.calls
