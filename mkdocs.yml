@@ -30,7 +30,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - tutorial.md
   - retrying.md
   - backoff.md

@@ -22,7 +22,8 @@ from ._guards.adaptive_bulkhead import AdaptiveBulkhead
 from ._guards.breaker import BreakerStatistics, CircuitBreaker
 from ._guards.bucket import TokenBucket
 from ._guards.bulkhead import Bulkhead, BulkheadStatistics
-from ._guards.limiter import Charge, LimiterStatistics
+from ._guards.charge import Charge
+from ._guards.limiter import LimiterStatistics
 from ._guards.window import SlidingWindow
 from ._hedge import Hedge
 from ._keyed import Keyed

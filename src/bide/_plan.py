@@ -23,7 +23,8 @@ from ._guards.base import (
     exit_all,
     judge,
 )
-from ._guards.limiter import Charge, Limiter, LimiterGroup
+from ._guards.charge import Charge
+from ._guards.limiter import Limiter, LimiterGroup
 from ._hedge import Hedge
 from ._runtime import Runtime, current_clock
 from .events import RetryScheduled

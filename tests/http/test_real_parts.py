@@ -1,4 +1,4 @@
-"""nginx, the openai SDK, and FastAPI under uvicorn."""
+"""nginx, Redis, the openai SDK, and FastAPI under uvicorn."""
 
 import json
 import socket
@@ -12,11 +12,15 @@ import uvicorn
 
 import bide
 import bide.http
+import bide.redis
 from benchmarks.http_quota import NGINX, nginx
 from bide.http.asgi import Middleware
 from bide.http.httpx2 import AsyncClient, Client
 
-from .drivers import NO_TRUST, quick, until
+from ..redis.fleet import PATIENT
+from ..redis.fleet import connect as connect_redis
+from ..redis.server import INSTALLED, redis_server
+from .drivers import BLOCKING, NO_TRUST, quick, until
 from .server import RESET, Reply
 
 JSON = {"Content-Type": "application/json"}
@@ -82,6 +86,25 @@ async def test_an_openai_stream_holds_its_slot(server, anyio_backend):
         assert bulkhead.statistics().in_use == 1
         assert [chunk.choices[0].delta.content async for chunk in stream] == ["hi"]
         assert bulkhead.statistics().in_use == 0
+
+
+@pytest.mark.skipif(not INSTALLED, reason="redis-server is not installed")
+async def test_a_stream_holds_a_shared_slot(connect, server, adapter, anyio_backend):
+    kind = {"asyncio": "redis", "trio": "coredis"}[anyio_backend]
+    with redis_server() as store:
+        async with connect_redis("redis-blocking" if adapter in BLOCKING else kind, store) as redis:
+
+            def member(max_wait):
+                slot = bide.redis.Bulkhead(redis, "k", 1, max_wait=max_wait, store_timeout=PATIENT)
+                return connect(policy=quick(bulkhead=slot))
+
+            holder = member(0)
+            unfinished = Reply(body=b"hello", chunked=True, then="stall")
+            response = await holder.open(server.script(unfinished, 200))
+            with pytest.raises(bide.BulkheadFullError):
+                await member(0).fetch(server.url)
+            await holder.close(response)
+            assert (await member(10).fetch(server.url)).status == 200
 
 
 @on_asyncio

@@ -1,4 +1,4 @@
-"""What all rate limiters share: costs, pauses, weighted calls, and several limiters at once."""
+"""What all rate limiters share: costs, pauses, and several limiters at once."""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from .base import (
     Verdict,
     exit_all,
 )
+from .charge import Charge
 from .queue import Gate, take_now, wait_at
 
 DEFAULT_PENALTY = Exponential(jitter="equal")
@@ -115,7 +116,7 @@ class Limiter(Gate, LimiterGuard):
         with LOCK:
             return take_now((self,), (cost,), self._now(), None, may_pass=True) is not None
 
-    def take(self, cost: float) -> "Charge":
+    def take(self, cost: float) -> Charge:
         """Return a guard for one call that costs `cost`, which can be settled afterwards."""
         return Charge(self, self._check_cost(cost))
 
@@ -216,61 +217,6 @@ class Limiter(Gate, LimiterGuard):
         _report.guard_changed(self)
         if _report.listeners and self._rate != old:
             _report.emit(events.LimitChanged(self.name, "limiter", old, self._rate))
-
-
-class Charge(LimiterGuard):
-    """A guard for one weighted call, from a limiter's `take(cost)`. Each attempt pays `cost`."""
-
-    _rejected_error = RateLimitedError
-
-    def __init__(self, limiter: Limiter, cost: float) -> None:
-        # Made for every call, so it skips the checks and the registry of `Guard.__init__`.
-        self._limiter = limiter
-        self._cost = cost
-        self._unsettled: Ticket | None = None
-        self._earlier: Ticket | None = None  # the latest again, if this attempt is never made
-        self._blocks = {}
-        self.name, self._on, self._max_wait = limiter.name, limiter._on, limiter._max_wait
-
-    def settle(self, actual: float) -> None:
-        """Refund or charge the difference to the real cost of the successful or latest attempt."""
-        actual = number("actual", actual)
-        with LOCK:
-            ticket, self._unsettled = self._unsettled, None
-        if ticket is None:
-            raise RuntimeError("nothing to settle: call settle() once, after the call is admitted")
-        self._limiter._settle(ticket, actual)
-        ticket.append("settled")
-
-    def _admitted(self, ticket: Ticket | None) -> Ticket | None:
-        if ticket is not None:
-            self._earlier, self._unsettled = self._unsettled, ticket
-        return ticket
-
-    def _try_enter(self, runtime: Runtime) -> Ticket | None:
-        return self._admitted(self._limiter._try_enter(runtime, self._cost))
-
-    async def _enter(self, runtime: Runtime, patience: float) -> Ticket:
-        return self._admitted(await self._limiter._enter(runtime, patience, self._cost))
-
-    def _judge(self, error: Exception, context: Context) -> Verdict:
-        return self._limiter._judge(error, context)
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
-        if verdict is SUCCESS and "settled" not in ticket:
-            self._unsettled = ticket  # a hedge may have been admitted since
-        elif verdict is UNUSED and self._unsettled is ticket:
-            self._unsettled = self._earlier
-        self._limiter._exit(ticket, verdict)
-
-    def _ready_in(self) -> float:
-        return self._limiter._ready_in(self._cost)
-
-    def _activity(self) -> Activity:
-        return self._limiter._activity()
-
-    def _describe(self) -> str:
-        return f"{self._cost:g} of {self._limiter!r}"
 
 
 class LimiterGroup(LimiterGuard):

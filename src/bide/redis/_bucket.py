@@ -161,7 +161,7 @@ class TokenBucket(LimiterGuard):
 
     # Entering.
 
-    def _try_enter(self, runtime: Runtime) -> None:
+    def _try_enter(self, runtime: Runtime, cost: float = 1) -> None:
         self._link.check_form(runtime)
 
     async def _enter(self, runtime: Runtime, patience: float, cost: float = 1) -> Ticket:
