@@ -8,6 +8,7 @@ import asyncio
 import bisect
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import math
@@ -305,6 +306,8 @@ async def process_tables(url, seconds):
     header = ["Guard", "Async, admitted", "Async, rejected"]
     header += ["Blocking, admitted", "Blocking, rejected"]
     table("One call at a time, in microseconds", header, rows)
+    await clients[0].aclose()
+    gc.collect()  # limits has no way to close its connections, which need the loop for that
 
 
 def main():

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from . import _forms, _hints
 from ._args import Duration, count_limit, flag, label, time_limit
@@ -52,6 +52,16 @@ class Policy:
     def __iter__(self) -> Iterator[Attempt]:
         _forms.check_blocking(self._plan)
         return _forms.AttemptLoop(self, self._plan)
+
+    if not TYPE_CHECKING:  # so that type checkers still see the mistake
+
+        def __enter__(self, *_):
+            raise TypeError(
+                "a `with` block cannot run twice: write `async for attempt in policy:` with "
+                "`async with attempt:` inside (in blocking code, `for` and `with`)"
+            )
+
+        __exit__ = __aenter__ = __aexit__ = __enter__
 
     def __call__(self, fn: F) -> F:
         """Apply the policy to every call of a function, async or blocking."""
@@ -108,7 +118,8 @@ def _not_callable(fn: object) -> TypeError:
 
 def _instance(name: str, value: Any, kind: type[T], example: str) -> T:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be made like bide.{example}, not {value!r}")
+        hint = ": pick one with keyed[key]" if type(value).__name__ == "Keyed" else ""
+        raise TypeError(f"{name} must be made like bide.{example}, not {value!r}{hint}")
     return value
 
 

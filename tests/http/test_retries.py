@@ -200,6 +200,8 @@ async def test_a_function_or_keyed_gives_each_origin_its_policy(connect, server)
 async def test_nonsense_is_refused(connect, server):
     with pytest.raises(TypeError, match=r"policy must be a Policy.*3"):
         connect(policy=3)
+    with pytest.raises(TypeError, match=r"call it, as in policy=bide.http.policy\(\)"):
+        connect(policy=bide.http.policy)
     with pytest.raises(TypeError, match=r"idempotent must be.*POST"):
         connect(idempotent=["POST"])
     with pytest.raises(TypeError, match="policy must give a Policy"):

@@ -57,6 +57,27 @@ async def test_killed_store_leaves_each_its_share_and_recovery_is_automatic(
     await until_idle(bucket)
 
 
+@pytest.mark.parametrize("kind", ["redis"])
+async def test_it_takes_two_lost_refreshes_to_make_an_outage(fleet, server, caplog, monkeypatch):
+    """One is what closing the client causes, at the end of a job."""
+    monkeypatch.setattr("bide.redis._breaker._NEWS_LIFE", HOUR)
+    breaker = fleet.breaker()
+    await fleet.call(breaker)
+    monkeypatch.setattr("bide.redis._breaker._REFRESH_AFTER", 0)
+    server.kill()
+    for logged in ([], ["WARNING"]):
+        await fleet.call(breaker)
+        await until(lambda: breaker._refresh.done)
+        assert [record.levelname for record in caplog.records] == logged
+
+
+@pytest.mark.parametrize(("kind", "anyio_backend"), [("redis", "trio")])
+async def test_an_asyncio_client_on_trio_names_the_way_out(kind, anyio_backend, server):
+    bucket = bide.redis.TokenBucket(CLIENTS[kind].from_url(server.url), "k", 1, store_timeout=20)
+    with pytest.raises(StoreError, match="on trio only coredis"):
+        await bucket.acquire()
+
+
 async def test_frozen_store_is_tried_once_for_all_guards_and_calls(
     fleet, server, batches, monkeypatch
 ):

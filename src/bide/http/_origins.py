@@ -37,6 +37,9 @@ def policy(**overrides: Any) -> Policy:
     return retrying(**defaults | overrides)
 
 
+_make_policy: object = policy  # for where an argument hides its name
+
+
 def _default(origin: str) -> Policy:
     return policy(name=origin)
 
@@ -66,6 +69,8 @@ class Settings:
             self._policies = self._check(policy)
         elif isinstance(policy, Keyed):
             self._policies = policy
+        elif policy is _make_policy:
+            raise TypeError("policy must be a Policy: call it, as in policy=bide.http.policy()")
         elif policy is None or callable(policy):
             self._policies = Keyed(callback("policy", policy or _default))
         else:

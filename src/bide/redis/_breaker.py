@@ -191,7 +191,8 @@ class CircuitBreaker(local.CircuitBreaker):
             if self._refresh is None or self._refresh.done:
                 self._refresh = link.add(("look",))
             request = self._refresh
-        if age < _NEWS_LIFE and not link.health.is_down:
+            request.is_spare = goes_on = age < _NEWS_LIFE and not link.health.is_down
+        if goes_on:
             link.flush()
             return True
         return await link.ask(runtime, request) is not None

@@ -63,13 +63,23 @@ class Owner(Protocol):
 class Request:
     """An operation on its way. Once it is done, `reply` is None if it did not get through."""
 
-    __slots__ = ("done", "mistake", "on_reply", "operation", "outages", "parkers", "reply")
+    __slots__ = (
+        "done",
+        "is_spare",
+        "mistake",
+        "on_reply",
+        "operation",
+        "outages",
+        "parkers",
+        "reply",
+    )
 
     def __init__(self, operation: Operation, on_reply: OnReply | None, outages: int) -> None:
         self.operation = operation
         self.outages = outages  # how many there had been when it was made
         self.on_reply = on_reply  # called under the lock
         self.done = False
+        self.is_spare = False  # whether its caller has gone on, and loses nothing without it
         self.reply: Reply | None = None
         self.mistake: BaseException | None = None
         self.parkers: list[Parker] = []
@@ -121,7 +131,7 @@ class Link:
         self.queue: list[Request] = []
         self._worker: _Worker | None = None
         self._batches = 0
-        self._has_lost = False
+        self._has_lost = self._is_suspect = False
         self._silence = self._listened_at = self._sent_at = 0.0
         self._offset = math.inf  # our clock less the server's
 
@@ -219,9 +229,10 @@ class Link:
 
     def _raise_if(self, mistake: BaseException | None) -> None:
         if mistake is not None:
-            raise StoreError(
-                f"{self._owner!r} cannot use Redis: {type(mistake).__name__}: {mistake}"
-            ) from mistake
+            problem = f"{type(mistake).__name__}: {mistake}"
+            if isinstance(mistake, RuntimeError):
+                problem += " (an async client works on one event loop, and on trio only coredis)"
+            raise StoreError(f"{self._owner!r} cannot use Redis: {problem}") from mistake
 
     async def _wait(self, runtime: Runtime, request: Request) -> None:
         step = self._timeout / _SLICES
@@ -315,7 +326,7 @@ class Link:
             # The script ran between sending and receiving, and the quickest reply so far says
             # best when. So a stall of this process does not make the news look recent.
             self._offset = min(max(self._offset, self._sent_at - now), received - now)
-            self.fleet, self._silence = fleet, 0.0
+            self.fleet, self._silence, self._is_suspect = fleet, 0.0, False
             self._owner._hear(news, now + self._offset)
             batch, worker.batch, worker.is_sending = worker.batch, [], False
             for request, reply in zip(batch, replies, strict=True):
@@ -335,10 +346,12 @@ class Link:
             self.health.login_error = mistake if mistake and is_about_login(mistake) else None
         if self._worker is not worker:
             return
-        if mistake is None:
+        # Closing the client cuts off a request that nobody awaits, so one such is no outage.
+        is_spare = bool(worker.batch) and all(request.is_spare for request in worker.batch)
+        if mistake is None and (self._is_suspect or not is_spare):
             return self._fail(type(error).__name__)
         with LOCK:
-            self._has_lost, self._silence = True, 0.0
+            self._has_lost, self._is_suspect, self._silence = True, True, 0.0
             for request in worker.batch:
                 request.mistake = mistake
             _finish(worker.batch)
