@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import random
 
@@ -6,6 +7,7 @@ import pytest
 
 import bide
 from bide import CircuitBreaker, CircuitOpenError, retrying
+from bide.testing import run
 
 from .support import (
     Service,
@@ -308,3 +310,47 @@ async def test_max_wait_covers_all_of_an_attempts_waits_for_the_breaker(form, ma
     policy = retrying(on=(), breaker=breaker, limiter=bucket)
     await together(form(policy, service), later(11, fail, breaker))
     assert service.times == near(times)
+
+
+async def test_by_default_the_failure_rate_applies_from_twenty_calls():
+    breaker = CircuitBreaker(consecutive=None)
+    fail(breaker, 19)
+    assert breaker.state == "closed"
+    fail(breaker)
+    assert breaker.state == "open"
+
+
+async def test_a_decorrelated_open_time_starts_from_its_base():
+    breaker = CircuitBreaker(consecutive=1, open_for=bide.Decorrelated(0.1, 60))
+    for _ in range(20):
+        fail(breaker)
+        assert 0.1 <= breaker.statistics().retry_after <= 0.3
+        breaker.reset()
+
+
+def test_a_plain_with_does_not_count_an_error_that_replaced_task_cancel():
+    breaker = CircuitBreaker()
+
+    async def call():
+        with breaker:
+            asyncio.current_task().cancel()
+            try:
+                await asyncio.sleep(1)
+            finally:
+                raise OSError
+
+    async def main():
+        error = await outcome_of(asyncio.create_task(call()))
+        return type(error), breaker.statistics().calls
+
+    assert run(main, backend="asyncio") == (OSError, 0)
+
+
+async def test_by_default_the_open_time_grows_from_half_a_second_to_two_and_a_half():
+    breaker, waits = CircuitBreaker(consecutive=1), []
+    for _ in range(12):
+        fail(breaker)
+        waits.append(breaker.statistics().retry_after)
+        pass_time(waits[-1])
+    assert 0.25 <= waits[0] <= 0.5
+    assert all(1.25 <= wait <= 2.5 for wait in waits[7:])

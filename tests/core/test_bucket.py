@@ -148,3 +148,21 @@ async def test_the_rest_of_a_pause_pays_off_debt_at_a_new_rate(cost, rate, wait)
     bucket.set_rate(1000)
     bucket.set_rate(rate)
     assert await admissions(bucket, 1, 1) == near([wait, wait + 1 / rate])
+
+
+async def test_what_a_pause_could_not_keep_does_not_come_back_at_a_new_rate():
+    bucket = TokenBucket(1)
+    with bucket.take(1) as charge:
+        bucket.pause(10)
+    charge.settle(6)
+    assert bucket.statistics().tokens == near(-4)
+    bucket.set_rate(0.5)
+    assert bucket.statistics().tokens == near(-4)
+
+
+async def test_a_rate_that_is_set_in_a_pause_is_per_its_period():
+    bucket = TokenBucket(2)
+    await bucket.acquire(20)
+    bucket.pause(4)
+    bucket.set_rate(60, per=60)
+    assert await admissions(bucket, 1) == near([20])

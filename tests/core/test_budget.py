@@ -67,3 +67,13 @@ async def test_a_late_refund_does_not_pay_for_an_extra_retry():
     pass_time(6)
     await outcome_of(spending(budget).call(service))
     assert service.calls == 3
+
+
+async def test_the_default_budget():
+    budget = RetryBudget()
+    for _ in range(100):
+        await spending(budget).call(Service())
+    pass_time(9.5)
+    assert budget.statistics() == BudgetStatistics(calls=100, retries=0, available=130)
+    pass_time(0.6)
+    assert budget.statistics() == BudgetStatistics(calls=0, retries=0, available=100)

@@ -98,3 +98,12 @@ async def test_blocks_may_nest_and_go_through_an_exit_stack():
     assert (bulkhead.statistics().in_use, breaker.statistics().calls) == (0, 4)
     with pytest.raises(RuntimeError, match="exited more often"):
         breaker.__exit__(None, None, None)
+
+
+async def test_a_blocking_caller_may_wait_if_its_loop_holds_only_some_of_the_slots():
+    bulkhead = Bulkhead(2, max_wait=0.001)
+    (thread := threading.Thread(target=bulkhead.__enter__)).start()
+    thread.join()
+    async with bulkhead:
+        with pytest.raises(BulkheadFullError), bulkhead:
+            pass

@@ -168,3 +168,11 @@ def test_what_is_taken_back_from_a_rolling_sum_leaves_no_trace():
     assert [recent.add(5), recent.add(6), recent.add(10)] == [1, 1, 0]
     recent.take_back(11, 1)
     assert recent.add(11) == 0
+
+
+def test_it_is_the_latest_addition_that_is_taken_back():
+    recent = RollingSum(10)
+    for now in (0, 4):
+        recent.add(now, 1)
+    recent.take_back(6, 1)
+    assert [recent.add(9), recent.add(10)] == [1, 0]

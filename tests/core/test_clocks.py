@@ -118,3 +118,23 @@ async def test_virtual_time_does_not_skip_a_blocking_wait_for_another_thread():
     bulkhead(service.blocking)()
     thread.join()
     assert service.times == [0]
+
+
+def test_a_task_of_one_trio_run_wakes_a_waiter_of_another():
+    bulkhead, parked, service = bide.Bulkhead(1), threading.Event(), Service()
+
+    async def wait():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(bulkhead(service))
+            await trio.testing.wait_all_tasks_blocked()
+            parked.set()
+
+    async def hold():
+        async with bulkhead:
+            thread.start()
+            parked.wait()
+
+    thread = threading.Thread(target=trio.run, args=(wait,), daemon=True)
+    trio.run(hold)
+    thread.join()
+    assert (service.calls, bulkhead.statistics()) == (1, bide.BulkheadStatistics(1, 0, 0))

@@ -251,3 +251,23 @@ async def test_a_caller_that_cannot_queue_may_use_what_the_waiters_leave_spare()
     impatient = policy.replace(limiter=[shared, TokenBucket(1, max_wait=0)])
     outcomes, times = await together(waiter.call(Service()), later(0.1, impatient.call, Service()))
     assert (outcomes, times) == (["ok", "ok"], near([0.5, 0.1]))
+
+
+@every_form
+async def test_a_retry_does_not_wait_while_one_token_is_left(form):
+    service = Service(OSError, "ok")
+    assert await form(policy.replace(limiter=SlidingWindow(2, 10)), service) == "ok"
+    assert service.times == near([0, 0])
+
+
+async def test_a_caller_of_several_limiters_goes_after_a_waiter_that_has_yet_to_run():
+    window, order = SlidingWindow(2, 10), []
+    both = policy.replace(limiter=[window, SlidingWindow(2, 10)])
+    await window.acquire(2)
+
+    async def come_late():
+        pass_time(10)
+        await both.call(Service(lambda: order.append("newcomer")))
+
+    await together(window(Service(lambda: order.append("waiter")))(), later(1, come_late))
+    assert order == ["waiter", "newcomer"]

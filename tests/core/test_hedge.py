@@ -108,3 +108,47 @@ async def test_it_learns_the_quantile():
         await policy.call(Service(Slow(0.5)))
     await policy.call(service := Service(Slow(99), "ok"))
     assert service.times == near([0, 0.5])
+
+
+async def test_nothing_is_hedged_until_twenty_calls_have_been_seen():
+    policy = retrying(on=(), hedge=Hedge(max_load=1))
+    service = Service(*(Slow(seconds) for seconds in range(1, 23)))
+    for _ in range(20):
+        await policy.call(service)
+    assert service.calls == 20
+    await policy.call(service)
+    assert service.calls == 22
+
+
+@pytest.mark.parametrize("extra", [3, 12])
+async def test_every_extra_copy_is_started_and_numbered_in_turn(extra, events):
+    service = Service(Slow(99))
+    await hedged(extra=extra, name="api").call(service)
+    assert service.times == near(list(range(extra + 1)))
+    assert events == [bide.events.HedgeStarted("api", copy + 1) for copy in range(extra)]
+
+
+async def test_a_hedge_that_is_refused_earns_nothing():
+    policy = retrying(on=(), hedge=Hedge(1, max_load=0.01))
+    for _ in range(20):
+        await policy.replace(bulkhead=bide.Bulkhead(1)).call(Service(Slow(2)))
+    service = Service(Slow(2))
+    for _ in range(10):
+        await policy.call(service)
+    assert service.calls == 15
+
+
+async def test_by_default_a_tenth_of_the_calls_are_hedged_once_the_savings_are_spent():
+    policy, service = retrying(on=(), hedge=Hedge(1)), Service(Slow(2))
+    for _ in range(105):
+        await policy.call(service)
+    assert service.calls == 105 + 10 + 5
+
+
+@hedged_forms
+async def test_a_cancelled_scope_does_not_swallow_the_error_that_ended_the_race(form):
+    with anyio.CancelScope() as scope:
+        service = Service(Slow(0.5, lambda: scope.cancel() or ValueError()))
+        with pytest.raises(ValueError):
+            await form(hedged(), service)
+    assert (service.calls, scope.cancelled_caught) == (1, False)

@@ -5,6 +5,7 @@ import pytest
 
 import bide
 from bide import Keyed
+from bide._keyed import _CANDIDATES
 
 from .support import Service, Slow, later, pass_time, together
 
@@ -91,3 +92,20 @@ def test_of_two_that_are_made_for_one_key_at_once_the_first_is_kept():
 
     keyed = Keyed(factory)
     assert keyed["a"] is made[1]
+
+
+async def test_one_with_a_waiter_outlasts_one_that_only_remembers():
+    keyed = Keyed(lambda key: bide.TokenBucket(1, per=10), max_keys=2)
+    for key in ("queued", "spent"):
+        keyed[key].try_acquire()
+    await together(keyed["queued"].acquire(), later(1, lambda: [keyed["spent"], keyed["new"]]))
+    assert list(keyed) == ["queued", "new"]
+
+
+def test_many_that_remember_do_not_hide_those_at_rest():
+    keyed = Keyed(lambda key: bide.CircuitBreaker(), max_keys=2 * _CANDIDATES + 5)
+    for key in range(2 * _CANDIDATES):
+        keyed[key].force_open()
+    for key in "abcdefghij":
+        keyed[key]
+    assert [key for key in range(2 * _CANDIDATES) if key not in keyed] == [0, _CANDIDATES]

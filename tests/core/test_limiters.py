@@ -174,3 +174,24 @@ async def test_a_hint_above_max_pause_also_sends_waiters_away(one_a_second):
     outcomes, times = await together(throttled(), limiter.acquire(), limiter.acquire())
     assert list(map(type, outcomes)) == [Throttled, RateLimitedError, RateLimitedError]
     assert times == near([0.5] * 3)
+
+
+async def test_a_waiter_with_a_moment_left_also_leaves_at_once(one_a_second):
+    limiter = one_a_second(max_wait=1.1)
+    limiter.try_acquire()
+    outcomes, times = await together(limiter.acquire(), later(0.75, limiter.pause, 0.5))
+    assert (outcomes[0].retry_after, times[0]) == near((0.5, 0.75))
+
+
+async def test_a_wait_is_reported_by_its_length(one_a_second, events):
+    pass_time(100)
+    limiter = one_a_second(name="api")
+    await together(limiter.acquire(), limiter.acquire())
+    assert events == [bide.events.Waited("api", "limiter", near(1))]
+
+
+async def test_only_a_rate_that_differs_is_reported(one_a_second, events):
+    limiter = one_a_second(name="api")
+    limiter.set_rate(60, per=60)
+    limiter.set_rate(2)
+    assert events == [bide.events.LimitChanged("api", "limiter", 1, 2)]

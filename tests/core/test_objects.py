@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import os
 import pickle
 import textwrap
+import threading
+import time
 
 import pytest
 
 import bide
 from bide import retrying
+from bide._lock import LOCK
 
 from .support import Service, outcome_of
 
@@ -172,3 +176,21 @@ def test_explain_a_full_policy():
 )
 def test_explain_the_worst_case(settings, ending):
     assert retrying(on=(), backoff=1).replace(**settings).explain().endswith(ending)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.* may lead to deadlocks:DeprecationWarning")
+def test_a_fork_does_not_inherit_the_lock_from_another_thread():
+    locked = threading.Event()
+
+    def hold():
+        with LOCK:
+            locked.set()
+            time.sleep(0.05)
+
+    (thread := threading.Thread(target=hold)).start()
+    locked.wait()
+    if not (pid := os.fork()):
+        os._exit(0 if LOCK.acquire(blocking=False) else 1)
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0

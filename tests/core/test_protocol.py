@@ -244,3 +244,74 @@ async def test_guards_that_outlast_a_call_await_their_exit_only_if_they_are_rele
         await held.release()
     del held
     assert (guard.verdicts, bulkhead.statistics().in_use) == ([SUCCESS] * released, 0)
+
+
+async def run_async(plan, hooks, service):
+    attempt = _forms.first_attempt(plan, async_runtime(), None, hooks)
+    return await _forms.run(attempt, service, (), {})
+
+
+async def run_sync(plan, hooks, service):
+    attempt = _forms.first_attempt(plan, BLOCKING, None, hooks)
+    return _forms.run_sync(attempt, service.blocking, (), {})
+
+
+@pytest.mark.parametrize("run", [run_async, run_sync])
+async def test_an_adapter_discards_only_the_results_that_the_caller_does_not_get(run):
+    discarded = []
+
+    class Tidy(Hooks):
+        async def discard(self, result):
+            discarded.append(result)
+
+    plan = retrying(on=(), until=lambda result: result == "c")._plan
+    assert await run(plan, Tidy(), Service(*"abc")) == "c"
+    assert discarded == ["a", "b"]
+
+
+@pytest.mark.parametrize("run", [run_async, run_sync])
+async def test_an_error_that_an_adapter_calls_local_is_neutral(run):
+    class Local(Hooks):
+        def is_local(self, error):
+            return isinstance(error, ValueError)
+
+    breaker = bide.CircuitBreaker()
+    plan = retrying(on=Exception, breaker=breaker)._plan
+    assert await run(plan, Local(), Service(ValueError, OSError, "ok")) == "ok"
+    assert (breaker.statistics().calls, breaker.statistics().failures) == (2, 1)
+
+
+@pytest.mark.parametrize("run", [run_async, run_sync])
+async def test_a_result_is_discarded_if_until_raises(run):
+    discarded = []
+
+    class Tidy(Hooks):
+        async def discard(self, result):
+            discarded.append(result)
+
+    with pytest.raises(ValueError):
+        await run(retrying(on=(), until=int)._plan, Tidy(), Service("a"))
+    assert discarded == ["a"]
+
+
+@pytest.mark.parametrize("run", [run_async, run_sync])
+@pytest.mark.parametrize("keeps", [True, False])
+async def test_a_slot_outlasts_the_call_only_if_an_adapter_keeps_it(run, keeps):
+    class Streaming(Hooks):
+        may_keep = True
+
+        def keep(self, result, held):
+            self.held = held
+            return keeps
+
+    bulkhead, hooks = bide.Bulkhead(1), Streaming()
+    await run(retrying(on=(), bulkhead=bulkhead)._plan, hooks, Service())
+    assert bulkhead.statistics().in_use == keeps
+    if keeps:
+        await hooks.held.release()
+        assert bulkhead.statistics().in_use == 0
+
+
+async def test_an_async_exit_without_an_entry_is_an_error():
+    with pytest.raises(RuntimeError, match="exited more often"):
+        await bide.CircuitBreaker().__aexit__(None, None, None)

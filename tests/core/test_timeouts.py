@@ -157,3 +157,14 @@ async def test_an_error_grouped_with_the_timeouts_cancellation_is_not_lost(form)
 
     error = await outcome_of(form(retrying(on=(), attempt_timeout=1), fail_in_cleanup))
     assert list(map(type, error.exceptions)) == [KeyError]
+
+
+@async_forms
+async def test_an_error_of_shielded_work_that_outlasts_the_timeout_is_not_relabelled(form):
+    service = Service(Slow(3, own := ValueError()))
+
+    async def shielded():
+        with anyio.CancelScope(shield=True):
+            await service()
+
+    assert await outcome_of(form(retrying(on=(), attempt_timeout=1), shielded)) is own

@@ -66,3 +66,15 @@ async def test_a_refund_that_comes_too_late_frees_nothing_of_a_later_window():
     await window.acquire(10)
     charge.settle(0)
     assert window.statistics().tokens == 0
+
+
+async def test_a_full_queue_refuses_nobody_while_there_is_enough_for_all():
+    window = SlidingWindow(2, 10, max_waiters=1)
+    await window.acquire(2)
+
+    async def come_before_the_waiter_has_run():
+        pass_time(10)
+        await window.acquire()
+
+    outcomes, times = await together(window.acquire(), later(1, come_before_the_waiter_has_run))
+    assert (outcomes, times) == ([None, None], near([11, 11]))
