@@ -165,3 +165,17 @@ async def test_a_loop_that_is_left_before_its_retry_warns():
                 raise KeyError
             break
     assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+async def test_a_policy_as_a_block_names_the_loop():
+    policy = bide.retrying(on=OSError)
+    with pytest.raises(TypeError, match="for attempt in policy"), policy:
+        pass
+    with pytest.raises(TypeError, match="for attempt in policy"):
+        async with policy:
+            pass
+
+
+def test_a_keyed_as_a_guard_names_the_lookup():
+    with pytest.raises(TypeError, match=r"keyed\[key\]"):
+        bide.retrying(on=OSError, limiter=bide.Keyed(lambda key: bide.TokenBucket(1)))
