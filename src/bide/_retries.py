@@ -89,15 +89,9 @@ class Retries:
 
     async def wait(self, runtime: Runtime) -> None:
         """Announce the scheduled retry, and sleep until it is due."""
-        before_retry = self._plan.before_retry
         try:
-            if before_retry is not None or _report.is_heard():
-                event = events.RetryScheduled(
-                    self._name, self.attempts, self._delay, self._cause, self.error
-                )
-                _report.emit(event)
-                if before_retry is not None:
-                    await self._run_hook(runtime, before_retry, event)
+            if self._plan.before_retry is not None or _report.is_heard():
+                await self._announce(runtime)
             await runtime.sleep_until(self._clock, self._due)
         except BaseException as error:
             self.refund()
@@ -110,7 +104,14 @@ class Retries:
         if self._deadline < math.inf and self._clock() >= self._deadline:
             raise self.give_up("total_timeout")
 
-    async def _run_hook(self, runtime: Any, hook: Any, event: events.RetryScheduled) -> None:
+    async def _announce(self, runtime: Any) -> None:
+        # Not in `wait`: trio's timer can keep that frame, and so the error, beyond the call.
+        event = events.RetryScheduled(
+            self._name, self.attempts, self._delay, self._cause, self.error
+        )
+        _report.emit(event)
+        if (hook := self._plan.before_retry) is None:
+            return
         outcome = hook(event)
         if not runtime.is_async:
             refuse_awaitable(hook, outcome)
