@@ -22,8 +22,8 @@ from ._guards.base import (
     OutOfTime,
     Pending,
     Ticket,
+    before_refusing,
     exit_all,
-    refuse,
 )
 from ._hooks import NO_HOOKS, Hooks
 from ._match import leaves, matches
@@ -127,16 +127,15 @@ class Attempt:
             try:
                 await plan.admit(self._tickets, self._runtime, patience)
             except RejectedError as rejection:
-                await refuse(self._runtime, rejection)
+                await before_refusing(self._runtime, rejection)
+                raise
         except RejectedError as rejection:
             if retries is None:
                 _report.count_call(self._name, "rejected")
                 raise
             reason = rejection._kind
         except OutOfTime:
-            timeout = self._timed_out("total_timeout")
-            timeout.__cause__, timeout.__suppress_context__ = self.last_error, True
-            raise self._give_up_on_timeout(timeout, self.number - 1)  # noqa: B904
+            raise self._give_up_in_queue()  # noqa: B904
         except BaseException:
             if retries is not None:
                 retries.refund()
@@ -181,9 +180,10 @@ class Attempt:
     async def _fail(self, raised: BaseException) -> bool:
         """Return True to retry, or False to let `raised` go on. May raise another in its place."""
         self._stage = FINISHED
-        plan, tickets = self._plan, self._tickets
+        plan, tickets, error = self._plan, self._tickets, raised
         try:
-            error = raised if self._scope is None else self._leave_scope(self._scope, raised)
+            if self._scope is not None:
+                error = self._leave_scope(self._scope, raised)
             if not isinstance(error, Exception) or self._runtime.is_interrupted(error, self._mark):
                 retry = False
             elif isinstance(error, TotalTimeoutError) and error is not raised:
@@ -197,12 +197,13 @@ class Attempt:
                 if tickets and not self._hooks.is_local(error):
                     paced = await plan.release(tickets, error)
                 retry = self._is_retryable(error) and self._schedule(error, paced=paced)
+            if not retry and error is not raised:
+                raise error
+            return retry
         finally:
+            del error  # if raised, it holds this frame: a cycle that would keep the caller's too
             if tickets and (pending := exit_all(plan.guards, tickets, NEUTRAL)):
                 await pending
-        if not retry and error is not raised:
-            raise error
-        return retry
 
     def _leave_scope(self, scope: "CancelScope", raised: BaseException) -> BaseException:
         """Close the timeout's scope, and return the error that the attempt really ended with."""
@@ -271,9 +272,15 @@ class Attempt:
         if reason is None:
             self._stage = RETRYING
             return True
-        if (final := retries.give_up(reason)) is not error:
-            raise final
+        if matches((TryAgain,), error):
+            raise retries.give_up(reason)
+        retries.give_up(reason)
         return False
+
+    def _give_up_in_queue(self) -> Exception:
+        timeout = self._timed_out("total_timeout")
+        timeout.__cause__, timeout.__suppress_context__ = self.last_error, True
+        return self._give_up_on_timeout(timeout, self.number - 1)
 
     def _give_up_on_timeout(self, error: Exception, attempts: int) -> Exception:
         retries = self._get_retries()

@@ -24,9 +24,7 @@ class RejectedError(BideError):
     _guard_id = 0  # lets a policy know its own guards' rejections without keeping the guard alive
 
     def __init__(self, name: str | None = None, retry_after: float | None = None) -> None:
-        super().__init__(name, retry_after)
-        self.name = name
-        self.retry_after = retry_after
+        self.args = self.name, self.retry_after = name, retry_after
 
     def __str__(self) -> str:
         who = "" if self.name is None else f"{self.name!r}: "

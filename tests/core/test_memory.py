@@ -4,11 +4,12 @@ import gc
 import types
 import weakref
 
+import anyio
 import pytest
 
 import bide
 
-from .support import Service, every_form, function_forms
+from .support import Service, Slow, every_form, function_forms, guard_forms, hedged_forms
 
 
 def size_of(root):
@@ -109,3 +110,57 @@ async def test_a_finished_call_keeps_no_error(form, alive):
     breaker = bide.CircuitBreaker(consecutive=None, failure_rate=None)
     await form(bide.retrying(on=OSError, attempts=None, breaker=breaker), failing(alive, []))
     assert not alive
+
+
+async def let_go_of(kind, call, alive):
+    """Whether the error of `call` is freed, and the caller's frames with it, once it is handled."""
+    try:
+        await call
+    except kind as error:
+        alive.add(error)
+    else:
+        pytest.fail("the call succeeded")
+    await anyio.lowlevel.checkpoint()  # a loop holds what it last threw into a task
+    return not alive
+
+
+def open_breaker():
+    breaker = bide.CircuitBreaker()
+    breaker.force_open()
+    return breaker
+
+
+def empty_bucket():
+    bucket = bide.TokenBucket(1, per=100, max_wait=0)
+    bucket.try_acquire()
+    return bucket
+
+
+@guard_forms
+@pytest.mark.parametrize("guard", [open_breaker, empty_bucket])
+async def test_a_rejection_needs_no_collector(form, guard, alive):
+    assert await let_go_of(bide.RejectedError, form(guard(), Service()), alive)
+
+
+@function_forms
+@pytest.mark.parametrize("error, raised", [(Failure, Failure), (bide.TryAgain, bide.GaveUpError)])
+async def test_giving_up_needs_no_collector(form, error, raised, alive):
+    def fail():
+        raise error
+
+    assert await let_go_of(raised, form(bide.retrying(on=OSError), Service(fail)), alive)
+
+
+@hedged_forms
+@pytest.mark.parametrize("limit", ["attempt_timeout", "total_timeout"])
+async def test_a_timeout_needs_no_collector(form, limit, alive):
+    policy = bide.retrying(on=OSError, **{limit: 1})
+    assert await let_go_of(TimeoutError, form(policy, Service(Slow(5))), alive)
+
+
+@function_forms
+async def test_a_timeout_in_a_queue_needs_no_collector(form, alive):
+    bulkhead = bide.Bulkhead(1)
+    await anyio.to_thread.run_sync(bulkhead.__enter__)
+    policy = bide.retrying(on=OSError, total_timeout=0.01, bulkhead=bulkhead)
+    assert await let_go_of(bide.TotalTimeoutError, form(policy, Service()), alive)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from enum import IntEnum
 from types import FrameType
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast
 
 from .. import _report, events
 from .._args import Duration, label, time_limit
@@ -140,7 +140,8 @@ class Guard:
         try:
             return await self._enter(runtime, math.inf)
         except RejectedError as rejection:
-            await refuse(runtime, rejection)
+            await before_refusing(runtime, rejection)
+            raise
 
     async def _finish(
         self, runtime: Runtime, ticket: Ticket, mark: Any, error: BaseException | None
@@ -339,12 +340,11 @@ async def _both(first: Coroutine[Any, Any, None], second: Coroutine[Any, Any, No
         await second
 
 
-async def refuse(runtime: Runtime, rejection: RejectedError) -> NoReturn:
-    """Raise a rejection after a checkpoint, so that a loop that catches it can be cancelled."""
+async def before_refusing(runtime: Runtime, rejection: RejectedError) -> None:
+    """Report a rejection after a checkpoint, so that a loop that catches it can be cancelled."""
     await runtime.checkpoint()
     if _report.listeners:
         _report.emit(events.Rejected(rejection.name, rejection._kind, rejection.retry_after))
-    raise rejection
 
 
 def _reset_guards_in_child() -> None:
