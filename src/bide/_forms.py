@@ -236,8 +236,9 @@ def wrap_async(policy: Any, fn: AnyFunction) -> AnyFunction:
 
     async def direct(*args: Any, **kwargs: Any) -> Any:
         mark, started = mark_and_time()
-        tickets: list[Ticket] = []
+        tickets: list[Ticket] | None = None
         if not plan.is_plain:
+            tickets = []
             if not plan.try_admit(tickets, async_runtime()):
                 await start(started, tickets)._begin()
             elif plan.budget is not None:
@@ -245,7 +246,7 @@ def wrap_async(policy: Any, fn: AnyFunction) -> AnyFunction:
         try:
             result = await fn(*args, **kwargs)
         except BaseException as error:
-            attempt = start(started, tickets)
+            attempt = start(started, tickets or [])
             attempt._mark = mark
             if not await attempt._fail(error):
                 attempt._forget_errors()
