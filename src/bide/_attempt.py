@@ -272,10 +272,12 @@ class Attempt:
         if reason is None:
             self._stage = RETRYING
             return True
-        if matches((TryAgain,), error):
-            raise retries.give_up(reason)
-        retries.give_up(reason)
-        return False
+        if (final := retries.give_up(reason)) is error:
+            return False
+        try:
+            raise final
+        finally:
+            del final  # as in `_fail`
 
     def _give_up_in_queue(self) -> Exception:
         timeout = self._timed_out("total_timeout")

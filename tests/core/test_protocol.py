@@ -246,6 +246,14 @@ async def test_guards_that_outlast_a_call_await_their_exit_only_if_they_are_rele
     assert (guard.verdicts, bulkhead.statistics().in_use) == ([SUCCESS] * released, 0)
 
 
+class Tidy(Hooks):
+    def __init__(self):
+        self.discarded = []
+
+    async def discard(self, result):
+        self.discarded.append(result)
+
+
 async def run_async(plan, hooks, service):
     attempt = _forms.first_attempt(plan, async_runtime(), None, hooks)
     return await _forms.run(attempt, service, (), {})
@@ -258,15 +266,10 @@ async def run_sync(plan, hooks, service):
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
 async def test_an_adapter_discards_only_the_results_that_the_caller_does_not_get(run):
-    discarded = []
-
-    class Tidy(Hooks):
-        async def discard(self, result):
-            discarded.append(result)
-
+    hooks = Tidy()
     plan = retrying(on=(), until=lambda result: result == "c")._plan
-    assert await run(plan, Tidy(), Service(*"abc")) == "c"
-    assert discarded == ["a", "b"]
+    assert await run(plan, hooks, Service(*"abc")) == "c"
+    assert hooks.discarded == ["a", "b"]
 
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
@@ -283,15 +286,10 @@ async def test_an_error_that_an_adapter_calls_local_is_neutral(run):
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
 async def test_a_result_is_discarded_if_until_raises(run):
-    discarded = []
-
-    class Tidy(Hooks):
-        async def discard(self, result):
-            discarded.append(result)
-
+    hooks = Tidy()
     with pytest.raises(ValueError):
-        await run(retrying(on=(), until=int)._plan, Tidy(), Service("a"))
-    assert discarded == ["a"]
+        await run(retrying(on=(), until=int)._plan, hooks, Service("a"))
+    assert hooks.discarded == ["a"]
 
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
