@@ -12,7 +12,7 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 BENCHMARKS := overhead scale metrics soak storms http_overhead http_quota redis_fleet
 # The tests that need no extra.
 CORE_TESTS := tests/core tests/overload tests/cancellation tests/properties tests/threads
-CORE_SOURCE := --omit='*/http/*,*/redis/*,*/otel.py,*/prometheus.py,*/_metrics.py,*/_census.py'
+CORE_SOURCE := --omit='*/http/*,*/redis/*,*/otel.py,*/prometheus.py,*/metrics.py,*/census.py'
 
 .PHONY: demo test lint coverage test-all bench docs package clean
 

@@ -20,6 +20,8 @@ MODULE_OF_EXTRA = {
     "coredis": "bide.redis, coredis",
     "otel": "bide.otel",
     "prometheus": "bide.prometheus",
+    "grpc": "bide.grpc",
+    "progress": "bide, tqdm",
 }
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import bide
-from bide._backoff import default_rng
+from bide._timing.backoff import default_rng
 from bide.testing import virtual_backends
 
 

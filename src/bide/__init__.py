@@ -1,10 +1,6 @@
 """Retries, circuit breakers and rate limits on one scheduler, for asyncio, trio and threads."""
 
 from . import events
-from ._attempt import Attempt
-from ._backoff import Constant, Decorrelated, Exponential, Fibonacci, Linear
-from ._budget import BudgetStatistics, RetryBudget
-from ._delays import Delays, delays
 from ._errors import (
     AttemptTimeoutError,
     BideError,
@@ -16,7 +12,6 @@ from ._errors import (
     TotalTimeoutError,
     TryAgain,
 )
-from ._fallback import fallback
 from ._guards.adaptive_bucket import AdaptiveTokenBucket
 from ._guards.adaptive_bulkhead import AdaptiveBulkhead
 from ._guards.breaker import BreakerStatistics, CircuitBreaker
@@ -25,10 +20,15 @@ from ._guards.bulkhead import Bulkhead, BulkheadStatistics
 from ._guards.charge import Charge
 from ._guards.limiter import LimiterStatistics
 from ._guards.window import SlidingWindow
-from ._hedge import Hedge
-from ._keyed import Keyed
-from ._policy import Policy, retrying
-from ._report import subscribe
+from ._patterns.delays import Delays, delays
+from ._patterns.fallback import fallback
+from ._patterns.keyed import Keyed
+from ._run.attempt import Attempt
+from ._run.budget import BudgetStatistics, RetryBudget
+from ._run.hedge import Hedge
+from ._run.policy import Policy, retrying
+from ._telemetry.report import subscribe
+from ._timing.backoff import Constant, Decorrelated, Exponential, Fibonacci, Linear
 from .events import BreakerState
 
 __all__ = [

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Literal
 
 from ._errors import GuardKind
-from ._scheduler import Cause, Reason
+from ._timing.scheduler import Cause, Reason
 
 __all__ = [
     "BreakerState",

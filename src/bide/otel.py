@@ -12,9 +12,20 @@ try:
 except ImportError as error:
     raise ImportError('bide.otel needs: pip install "bide[otel]"') from error
 
-from . import _report, events
+from . import events
 from ._args import flag
-from ._metrics import BUCKETS, MAX_NAMES, TABLE, Labels, Meter, Metric, Record, error_type, running
+from ._telemetry import report
+from ._telemetry.metrics import (
+    BUCKETS,
+    MAX_NAMES,
+    TABLE,
+    Labels,
+    Meter,
+    Metric,
+    Record,
+    error_type,
+    running,
+)
 
 __all__ = ["instrument"]
 
@@ -93,5 +104,5 @@ def instrument(
     with contextlib.ExitStack() as stack:
         meter.start(provider, stack)
         if flag("span_events", span_events):
-            stack.callback(_report.subscribe(_add_to_span))
+            stack.callback(report.subscribe(_add_to_span))
         return stack.pop_all().close

@@ -9,9 +9,9 @@ try:
 except ImportError as error:
     raise ImportError('bide.prometheus needs: pip install "bide[prometheus]"') from error
 
-from . import _report
 from ._guards.base import Guard
-from ._metrics import BUCKETS, MAX_NAMES, TABLE, Labels, Meter, Metric, Record
+from ._telemetry import report
+from ._telemetry.metrics import BUCKETS, MAX_NAMES, TABLE, Labels, Meter, Metric, Record
 
 __all__ = ["instrument"]
 
@@ -87,6 +87,6 @@ def instrument(
         meter.start(registry, stack)
         registry.register(meter)
         stack.callback(registry.unregister, meter)
-        stack.callback(_report.register(_report.guard_observers, meter.on_guard))
+        stack.callback(report.register(report.guard_observers, meter.on_guard))
         meter.catch_up()
         return stack.pop_all().close

@@ -32,8 +32,8 @@ import itertools
 
 import anyio
 
-from bide._backoff import default_rng
 from bide._errors import related
+from bide._timing.backoff import default_rng
 
 from . import loops
 

@@ -6,8 +6,8 @@ from functools import partial
 import anyio
 
 import bide
-from bide import _forms
-from bide._hooks import Hooks
+from bide._run import forms as _forms
+from bide._run.hooks import Hooks
 from bide._runtime import async_runtime
 
 SCENARIOS = {}

@@ -4,9 +4,9 @@ from math import inf
 
 import pytest
 
-from bide._backoff import Ladder
 from bide._guards.circuit import _HEALTHY_SPELL, Circuit, Rules
-from bide._rolling import RollingSum
+from bide._timing.backoff import Ladder
+from bide._timing.rolling import RollingSum
 
 RULES = Rules(
     consecutive=inf,

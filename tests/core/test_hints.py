@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import bide
-from bide._hints import read_hint, retry_after, status_of
+from bide._timing.hints import read_hint, retry_after, status_of
 
 from .support import (
     Service,
@@ -29,7 +29,7 @@ NOW = 1_700_000_000  # Tue, 14 Nov 2023 22:13:20 GMT
 def far_from_greenwich(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("TZ", "XXX-9")
-        patch.setattr("bide._hints.time", SimpleNamespace(time=lambda: NOW))
+        patch.setattr("bide._timing.hints.time", SimpleNamespace(time=lambda: NOW))
         time.tzset()
         yield
     time.tzset()

@@ -5,7 +5,7 @@ import pytest
 
 import bide
 from bide import Keyed
-from bide._keyed import _CANDIDATES
+from bide._patterns.keyed import _CANDIDATES
 
 from .support import Service, Slow, later, pass_time, together
 

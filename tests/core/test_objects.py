@@ -12,7 +12,7 @@ import pytest
 
 import bide
 from bide import retrying
-from bide._lock import LOCK
+from bide._runtime.lock import LOCK
 
 from .support import Service, outcome_of
 

@@ -6,10 +6,12 @@ import anyio
 import pytest
 
 import bide
-from bide import _forms, _report, retrying
+from bide import retrying
 from bide._guards.base import NEUTRAL, SUCCESS, LimiterGuard
-from bide._hooks import Held, Hooks
+from bide._run import forms as _forms
+from bide._run.hooks import Held, Hooks
 from bide._runtime import BLOCKING, async_runtime, current_clock, run_blocking
+from bide._telemetry import report as _report
 
 from .support import (
     Service,

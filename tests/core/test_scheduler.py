@@ -8,7 +8,7 @@ from math import inf, nan
 import pytest
 
 from bide import Constant
-from bide._scheduler import MOST_HINT_JITTER, Scheduler
+from bide._timing.scheduler import MOST_HINT_JITTER, Scheduler
 
 
 def decide(backoff=(1,), attempts=inf, deadline=inf, max_hint=inf, now=100, tries=1, **given):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from bide import Constant, Decorrelated, Exponential, Fibonacci, Linear
-from bide._backoff import Ladder
+from bide._timing.backoff import Ladder
 
 GROWING = [Exponential, Linear, Fibonacci]
 ALL = [*GROWING, Constant, Decorrelated]

@@ -6,7 +6,7 @@ import pytest
 
 import bide
 from bide import events as ev
-from bide._lock import LOCK
+from bide._runtime.lock import LOCK
 from bide.testing import instant
 
 

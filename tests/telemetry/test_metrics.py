@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import bide
-from bide import _report
+from bide._telemetry import report as _report
 
 from .readers import OpenTelemetry, Prometheus
 from .test_events import failing

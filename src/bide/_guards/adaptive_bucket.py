@@ -3,10 +3,10 @@
 import math
 
 from .._args import Duration, number
-from .._backoff import Backoff
-from .._lock import LOCK
 from .._match import On
-from .._rolling import RollingSum
+from .._runtime.lock import LOCK
+from .._timing.backoff import Backoff
+from .._timing.rolling import RollingSum
 from .base import SUCCESS, Ticket, Verdict
 from .bucket import TokenBucket
 

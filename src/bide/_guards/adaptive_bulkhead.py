@@ -2,11 +2,12 @@
 
 import math
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, count
 from .._errors import AttemptTimeoutError
-from .._lock import LOCK
 from .._match import On, matcher, matches
+from .._runtime.lock import LOCK
+from .._telemetry import report
 from .base import FAILURE, NEUTRAL, SUCCESS, Activity, Context, Ticket, Verdict
 from .bulkhead import Bulkhead
 
@@ -137,9 +138,9 @@ class AdaptiveBulkhead(Bulkhead):
             new = self._limit = round(self._learner.limit)
             super()._exit(thread, verdict)
         if new != old:
-            _report.guard_changed(self)
-            if _report.listeners:
-                _report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
+            report.guard_changed(self)
+            if report.listeners:
+                report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
 
     def _activity(self) -> Activity:
         return max(super()._activity(), Activity(self._limit != self._bounds[0]))

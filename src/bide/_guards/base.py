@@ -13,14 +13,15 @@ from enum import IntEnum
 from types import FrameType
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, label, time_limit
 from .._callables import AnyFunction, decorate, refuse_awaitable
 from .._errors import GuardKind, MisuseError, RejectedError
-from .._hints import HintReader, retry_after
-from .._lock import LOCK
 from .._match import Matcher, matches
 from .._runtime import BLOCKING, Runtime, async_runtime, cancel_requests, run_blocking
+from .._runtime.lock import LOCK
+from .._telemetry import report
+from .._timing.hints import HintReader, retry_after
 
 F = TypeVar("F", bound=Callable[..., Any])
 Ticket: TypeAlias = Any  # never None
@@ -89,7 +90,7 @@ class Guard:
         self._blocks: dict[FrameType, Block] = {}
         with LOCK:
             live_guards.add(self)
-        _report.guard_changed(self)
+        report.guard_changed(self)
 
     # The protocol.
 
@@ -343,8 +344,8 @@ async def _both(first: Coroutine[Any, Any, None], second: Coroutine[Any, Any, No
 async def before_refusing(runtime: Runtime, rejection: RejectedError) -> None:
     """Report a rejection after a checkpoint, so that a loop that catches it can be cancelled."""
     await runtime.checkpoint()
-    if _report.listeners:
-        _report.emit(events.Rejected(rejection.name, rejection._kind, rejection.retry_after))
+    if report.listeners:
+        report.emit(events.Rejected(rejection.name, rejection._kind, rejection.retry_after))
 
 
 def _reset_guards_in_child() -> None:

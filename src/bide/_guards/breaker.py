@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, count, count_limit, flag, number, time_limit
-from .._backoff import Backoff, Exponential, Ladder
 from .._errors import AttemptTimeoutError, CircuitOpenError, RejectedError, TryAgain
-from .._hints import is_throttling
-from .._lock import LOCK
 from .._match import On, matcher, matches
 from .._runtime import Runtime, loop_thread
+from .._runtime.lock import LOCK
+from .._telemetry import report
+from .._timing.backoff import Backoff, Exponential, Ladder
+from .._timing.hints import is_throttling
 from ..events import BreakerState
 from .base import (
     FAILURE,
@@ -238,9 +239,9 @@ class CircuitBreaker(Gate, BreakerGuard):
             with LOCK:
                 changes, self._circuit.changes = self._circuit.changes, []
                 self._wake_heads()
-            _report.guard_changed(self)
+            report.guard_changed(self)
             for change in changes:
-                _report.emit(events.BreakerStateChanged(self.name, *change))
+                report.emit(events.BreakerStateChanged(self.name, *change))
 
     def _ready_in(self) -> float:
         if self._circuit.state is CLOSED:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from .._args import Duration, count
 from .._errors import BulkheadFullError
-from .._lock import LOCK
 from .._runtime import Runtime, loop_thread
+from .._runtime.lock import LOCK
 from .base import Activity, BulkheadGuard, Ticket, Verdict
 from .queue import Gate, wait_at
 

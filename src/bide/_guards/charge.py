@@ -4,8 +4,8 @@ from typing import Any
 
 from .._args import number
 from .._errors import RateLimitedError
-from .._lock import LOCK
 from .._runtime import Runtime
+from .._runtime.lock import LOCK
 from .base import SUCCESS, UNUSED, Activity, Context, LimiterGuard, Pending, Ticket, Verdict
 
 

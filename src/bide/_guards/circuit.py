@@ -13,9 +13,9 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from .._backoff import Ladder
-from .._rolling import RollingSum
 from .._runtime import EPSILON
+from .._timing.backoff import Ladder
+from .._timing.rolling import RollingSum
 from ..events import BreakerState
 
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN

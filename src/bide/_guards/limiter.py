@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, duration, number
-from .._backoff import Backoff, Exponential, Ladder
 from .._errors import RateLimitedError
-from .._hints import read_hint
-from .._lock import LOCK
 from .._match import Matcher, On, matcher, matches
 from .._runtime import BLOCKING, EPSILON, Runtime, async_runtime, run_blocking
+from .._runtime.lock import LOCK
+from .._telemetry import report
+from .._timing.backoff import Backoff, Exponential, Ladder
+from .._timing.hints import read_hint
 from .base import (
     NEUTRAL,
     SUCCESS,
@@ -214,9 +215,9 @@ class Limiter(Gate, LimiterGuard):
             self._wake_first()
 
     def _report_rate(self, old: float) -> None:
-        _report.guard_changed(self)
-        if _report.listeners and self._rate != old:
-            _report.emit(events.LimitChanged(self.name, "limiter", old, self._rate))
+        report.guard_changed(self)
+        if report.listeners and self._rate != old:
+            report.emit(events.LimitChanged(self.name, "limiter", old, self._rate))
 
 
 class LimiterGroup(LimiterGuard):

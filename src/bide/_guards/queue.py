@@ -23,9 +23,8 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, count_limit
-from .._lock import LOCK
 from .._runtime import (
     EPSILON,
     Clock,
@@ -36,6 +35,8 @@ from .._runtime import (
     park,
     running_loop,
 )
+from .._runtime.lock import LOCK
+from .._telemetry import report
 from .base import UNUSED, Activity, Guard, OutOfTime, Ticket, exit_all, live_guards
 
 CLAIM_TIME = 1.0
@@ -387,9 +388,9 @@ async def wait_at(
             with LOCK:
                 waiter.lane.remove(waiter)
 
-    if _report.listeners:
+    if report.listeners:
         try:
-            _report.emit(events.Waited(gate.name, gate._kind, now - began))
+            report.emit(events.Waited(gate.name, gate._kind, now - began))
         except BaseException:
             exit_all(gates, tickets, UNUSED)
             raise

@@ -4,9 +4,9 @@ import math
 from collections import deque
 
 from .._args import Duration, duration, number
-from .._backoff import Backoff
 from .._match import On
 from .._runtime import EPSILON
+from .._timing.backoff import Backoff
 from .base import Ticket
 from .limiter import DEFAULT_PENALTY, Limiter
 

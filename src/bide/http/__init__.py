@@ -1,6 +1,6 @@
 """HTTP under a policy. The clients are in `bide.http.httpx`, `.httpx2`, `.requests`, `.aiohttp`."""
 
-from .._hints import retry_after
+from .._timing.hints import retry_after
 from ._exchange import attempts, idempotent
 from ._origins import policy
 from ._rules import throttled, transient

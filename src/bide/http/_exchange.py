@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 
 import anyio
 
-from .. import _forms
 from .._errors import MisuseError, TryAgain
-from .._hints import status_of
-from .._hooks import Held, Hooks
 from .._match import matches
+from .._run import forms
+from .._run.hooks import Held, Hooks
 from .._runtime import BLOCKING, async_runtime, run_blocking
+from .._timing.hints import status_of
 from ._origins import Address, Settings
 from ._rules import IDEMPOTENT_METHODS, Fault, fault_of, transient
 
@@ -122,11 +122,11 @@ class Exchange(Hooks):
             self.may_hedge = self.rewinds == [] and self._is_idempotent()
         try:
             if self.settings.is_blocking:
-                first = _forms.first_attempt(plan, BLOCKING, plan.name, self)
-                response = _forms.run_sync(first, self._attempt_blocking, (), {})
+                first = forms.first_attempt(plan, BLOCKING, plan.name, self)
+                response = forms.run_sync(first, self._attempt_blocking, (), {})
             else:
-                first = _forms.first_attempt(plan, async_runtime(), plan.name, self)
-                response = await _forms.run(first, self._attempt, (), {})
+                first = forms.first_attempt(plan, async_runtime(), plan.name, self)
+                response = await forms.run(first, self._attempt, (), {})
         except Exception as error:
             if not hasattr(error, "_bide_stands_for"):
                 self.failed(error)

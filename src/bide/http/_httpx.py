@@ -9,7 +9,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .._hooks import Held
+from .._run.hooks import Held
 from .._runtime import run_blocking
 from ._exchange import DROPPED, READ_AHEAD, Exchange, Rewinds, is_seekable, rewinds_for
 from ._origins import Address, Idempotent, Policies, Settings

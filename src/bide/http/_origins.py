@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from .._budget import RetryBudget
 from .._callables import callback
-from .._forms import check_blocking
 from .._guards.adaptive_bucket import AdaptiveTokenBucket
 from .._guards.breaker import CircuitBreaker
-from .._keyed import Keyed
-from .._policy import Policy, retrying
+from .._patterns.keyed import Keyed
+from .._run.budget import RetryBudget
+from .._run.forms import check_blocking
+from .._run.policy import Policy, retrying
 from ._rules import outage, throttled, transient
 
 Policies: TypeAlias = Policy | Callable[[str], Policy] | Keyed[str, Policy] | None

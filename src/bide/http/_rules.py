@@ -5,7 +5,7 @@ import re
 from enum import Enum, auto
 
 from .._errors import RejectedError
-from .._hints import is_throttling, status_of
+from .._timing.hints import is_throttling, status_of
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})

@@ -12,7 +12,7 @@ from aiohttp.base_protocol import BaseProtocol
 
 from .._args import flag
 from .._errors import BideError
-from .._hooks import Held
+from .._run.hooks import Held
 from .._runtime import run_blocking
 from ._exchange import DROPPED, READ_AHEAD, Exchange, Rewinds
 from ._origins import Address, Idempotent, Policies, Settings

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 from .._callables import callback
 from .._errors import RejectedError
 from .._guards.base import NEUTRAL, UNUSED, BulkheadGuard, Guard, LimiterGuard, Ticket, exit_all
-from .._keyed import Keyed
 from .._match import leaves
+from .._patterns.keyed import Keyed
 from .._runtime import async_runtime
 from ._rules import wrapped
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import requests
 import urllib3
 
-from .._hooks import Held
+from .._run.hooks import Held
 from .._runtime import run_blocking
 from ._exchange import DROPPED, READ_AHEAD, Exchange, rewinds_for
 from ._origins import Address, Idempotent, Policies, Settings

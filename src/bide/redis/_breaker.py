@@ -7,13 +7,13 @@ from time import monotonic
 from typing import Any
 
 from .._args import Duration
-from .._backoff import Backoff
 from .._guards import breaker as local
 from .._guards.base import NEUTRAL, SUCCESS, UNUSED, Activity, Pending, Ticket, Verdict
 from .._guards.circuit import CLOSED, OPEN, Period, Permit
-from .._lock import LOCK
 from .._match import On
 from .._runtime import Runtime
+from .._runtime.lock import LOCK
+from .._timing.backoff import Backoff
 from ._health import RETRY_INTERVAL
 from ._link import STORE_TIMEOUT, Link, OnStoreError, Operation, Reply, Request
 from ._port import Script

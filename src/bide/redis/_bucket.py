@@ -5,9 +5,8 @@ import math
 from time import monotonic
 from typing import Any
 
-from .. import _report, events
+from .. import events
 from .._args import Duration, duration, number
-from .._backoff import Backoff
 from .._errors import RateLimitedError
 from .._guards.base import (
     UNUSED,
@@ -20,9 +19,11 @@ from .._guards.base import (
 )
 from .._guards.bucket import TIMER_SLACK
 from .._guards.limiter import DEFAULT_PENALTY, LimiterStatistics
-from .._lock import LOCK
 from .._match import On
 from .._runtime import BLOCKING, EPSILON, Runtime, async_runtime, run_blocking
+from .._runtime.lock import LOCK
+from .._telemetry import report
+from .._timing.backoff import Backoff
 from ._charge import Charge
 from ._health import RETRY_INTERVAL
 from ._link import STORE_TIMEOUT, Link, OnStoreError, Reply, Request
@@ -355,8 +356,8 @@ class TokenBucket(LimiterGuard):
     def _announce(self) -> None:
         old, self._reported_rate = self._reported_rate, self._view.rate
         if old != self._reported_rate:
-            _report.guard_changed(self._share)
-            _report.emit(events.LimitChanged(self.name, "limiter", old, self._reported_rate))
+            report.guard_changed(self._share)
+            report.emit(events.LimitChanged(self.name, "limiter", old, self._reported_rate))
 
     def _contact_every(self) -> float:
         return math.inf

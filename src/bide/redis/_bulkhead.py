@@ -11,8 +11,8 @@ from .._args import Duration, count, count_limit, duration
 from .._errors import BulkheadFullError
 from .._guards.base import Activity, BulkheadGuard, Pending, Ticket, Verdict
 from .._guards.bulkhead import BulkheadStatistics
-from .._lock import LOCK
 from .._runtime import Runtime, loop_thread
+from .._runtime.lock import LOCK
 from ._health import RETRY_INTERVAL
 from ._link import STORE_TIMEOUT, Link, OnStoreError, Reply
 from ._port import Script

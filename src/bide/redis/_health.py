@@ -5,8 +5,8 @@ import os
 import weakref
 from time import monotonic
 
-from .. import _report
-from .._lock import LOCK
+from .._runtime.lock import LOCK
+from .._telemetry import report
 
 # While the store is down, one call in this many seconds tries it.
 RETRY_INTERVAL = 1.0
@@ -50,8 +50,8 @@ class Health:
 
 
 def log(level: int, name: str | None, message: str, **fields: object) -> None:
-    if _report.logger.hasHandlers():  # or logging would print to stderr
-        _report.log(level, name, message, **fields)
+    if report.logger.hasHandlers():  # or logging would print to stderr
+        report.log(level, name, message, **fields)
 
 
 _by_client: "weakref.WeakKeyDictionary[object, Health]" = weakref.WeakKeyDictionary()

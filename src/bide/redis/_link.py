@@ -23,8 +23,8 @@ import anyio
 from .._args import Duration, duration
 from .._errors import MisuseError
 from .._guards.base import Pending
-from .._lock import LOCK
 from .._runtime import BLOCKING, Parker, Runtime, async_runtime, loop_thread, run_blocking
+from .._runtime.lock import LOCK
 from ._health import Health, health_of, log
 from ._port import Port, Script, StoreError, find_mistake, is_about_login
 

@@ -3,9 +3,10 @@
 import math
 from time import monotonic
 
-from .. import _report, events
+from .. import events
 from .._guards.base import Guard, OutOfTime
 from .._runtime import Parker, Runtime, park
+from .._telemetry import report
 
 
 class Wait:
@@ -49,6 +50,6 @@ class Wait:
             await self.runtime.checkpoint()
 
     def report(self) -> None:
-        if self._has_parked and _report.listeners:
+        if self._has_parked and report.listeners:
             guard = self._guard
-            _report.emit(events.Waited(guard.name, guard._kind, monotonic() - self._began))
+            report.emit(events.Waited(guard.name, guard._kind, monotonic() - self._began))

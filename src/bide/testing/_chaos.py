@@ -8,8 +8,8 @@ from typing import Any
 
 from .._args import Duration, duration, number
 from .._guards.base import Guard, Ticket, Verdict
-from .._lock import LOCK
 from .._runtime import Runtime, current_clock
+from .._runtime.lock import LOCK
 
 
 @dataclass(frozen=True)

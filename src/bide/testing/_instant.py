@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from .._args import Duration, duration
-from .._backoff import default_rng
-from .._lock import LOCK
 from .._runtime import FakeClock, Parker, async_runtime, fake_clocks
+from .._runtime.lock import LOCK
+from .._timing.backoff import default_rng
 
 # Turns of the event loop that other tasks get to begin their own waits, before time jumps.
 _TURNS_TO_SETTLE = 20

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import UTC, timedelta
 from typing import Any, TypeAlias
 
-from ._args import Duration
-from ._match import leaves
+from .._args import Duration
+from .._match import leaves
 
 HintReader: TypeAlias = Callable[[Any], Duration | None]
 

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from . import _report, events
-from ._attempt import Attempt
-from ._errors import RejectedError
-from ._guards.base import NEUTRAL, UNUSED, OutOfTime, Ticket, Verdict, exit_all
-from ._hedge import Hedge
-from ._runtime import async_runtime, current_clock
+from .. import events
+from .._errors import RejectedError
+from .._guards.base import NEUTRAL, UNUSED, OutOfTime, Ticket, Verdict, exit_all
+from .._runtime import async_runtime, current_clock
+from .._telemetry import report
+from .attempt import Attempt
+from .hedge import Hedge
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -90,8 +91,8 @@ class Race:
             await self._let_go(attempt._tickets)
             attempt._tickets += tickets
             tickets.clear()
-            if _report.listeners:
-                _report.emit(events.HedgeWon(attempt._name, copy))
+            if report.listeners:
+                report.emit(events.HedgeWon(attempt._name, copy))
 
     def _stop(self) -> None:
         for scope in self._scopes:
@@ -132,8 +133,8 @@ class Race:
         self._running += 1
         try:
             if await self._admit(tickets):
-                if _report.listeners:
-                    _report.emit(events.HedgeStarted(self._attempt._name, copy))
+                if report.listeners:
+                    report.emit(events.HedgeStarted(self._attempt._name, copy))
                 self._finishers.append((copy, await self._call(), tickets))
                 tickets = []
         except Exception as error:  # if it left the task, it could replace a native cancellation

@@ -5,19 +5,20 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from . import _forms, _hints
-from ._args import Duration, count_limit, flag, label, time_limit
-from ._attempt import Attempt
-from ._backoff import DEFAULT_BACKOFF, Backoff, schedule
-from ._budget import RetryBudget
-from ._callables import callback, decorate
-from ._explain import explain
-from ._guards.base import Activity, BreakerGuard, BulkheadGuard, LimiterGuard
-from ._hedge import Hedge
-from ._match import On, describe, matcher
-from ._plan import ARGUMENTS, Plan
-from ._runtime import BLOCKING, async_runtime
-from .events import RetryScheduled
+from .._args import Duration, count_limit, flag, label, time_limit
+from .._callables import callback, decorate
+from .._guards.base import Activity, BreakerGuard, BulkheadGuard, LimiterGuard
+from .._match import On, describe, matcher
+from .._runtime import BLOCKING, async_runtime
+from .._timing import hints
+from .._timing.backoff import DEFAULT_BACKOFF, Backoff, schedule
+from ..events import RetryScheduled
+from . import forms
+from .attempt import Attempt
+from .budget import RetryBudget
+from .explain import explain
+from .hedge import Hedge
+from .plan import ARGUMENTS, Plan
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,11 +48,11 @@ class Policy:
         return self._plan.name
 
     def __aiter__(self) -> AsyncIterator[Attempt]:
-        return _forms.AttemptLoop(self, self._plan)
+        return forms.AttemptLoop(self, self._plan)
 
     def __iter__(self) -> Iterator[Attempt]:
-        _forms.check_blocking(self._plan)
-        return _forms.AttemptLoop(self, self._plan)
+        forms.check_blocking(self._plan)
+        return forms.AttemptLoop(self, self._plan)
 
     if not TYPE_CHECKING:  # so that type checkers still see the mistake
 
@@ -65,24 +66,24 @@ class Policy:
 
     def __call__(self, fn: F) -> F:
         """Apply the policy to every call of a function, async or blocking."""
-        wrap_async = functools.partial(_forms.wrap_async, self)
-        return cast(F, decorate(fn, wrap_async, functools.partial(_forms.wrap_blocking, self)))
+        wrap_async = functools.partial(forms.wrap_async, self)
+        return cast(F, decorate(fn, wrap_async, functools.partial(forms.wrap_blocking, self)))
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `fn(*args, **kwargs)` under the policy."""
         if not callable(fn):
             raise _not_callable(fn)
-        attempt = _forms.first_attempt(self._plan, async_runtime(), self._plan.name)
-        result: T = await _forms.run(attempt, fn, args, kwargs)
+        attempt = forms.first_attempt(self._plan, async_runtime(), self._plan.name)
+        result: T = await forms.run(attempt, fn, args, kwargs)
         return result
 
     def call_sync(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the blocking `fn(*args, **kwargs)` under the policy."""
         if not callable(fn):
             raise _not_callable(fn)
-        _forms.check_blocking(self._plan)
-        attempt = _forms.first_attempt(self._plan, BLOCKING, self._plan.name)
-        result: T = _forms.run_sync(attempt, fn, args, kwargs)
+        forms.check_blocking(self._plan)
+        attempt = forms.first_attempt(self._plan, BLOCKING, self._plan.name)
+        result: T = forms.run_sync(attempt, fn, args, kwargs)
         return result
 
     def replace(self, **changes: Any) -> "Policy":
@@ -131,7 +132,7 @@ def retrying(
     attempt_timeout: Duration | None = None,
     total_timeout: Duration | None = None,
     until: Callable[[Any], object] | None = None,
-    retry_after: _hints.HintReader | None = _hints.retry_after,
+    retry_after: hints.HintReader | None = hints.retry_after,
     max_retry_after: Duration | None = _MAX_RETRY_AFTER,
     breaker: BreakerGuard | None = None,
     limiter: LimiterGuard | Sequence[LimiterGuard] | None = None,
@@ -173,7 +174,7 @@ def retrying(
     plan.max_retry_after = _MAX_RETRY_AFTER
     if max_retry_after is not _MAX_RETRY_AFTER:
         plan.max_retry_after = time_limit("max_retry_after", max_retry_after)
-    if retry_after is not _hints.retry_after and retry_after is not None:
+    if retry_after is not hints.retry_after and retry_after is not None:
         callback("retry_after", retry_after)
     if before_retry is not None:
         callback("before_retry", before_retry, may_be_async=True)

@@ -7,9 +7,7 @@ import warnings
 from types import CoroutineType, GeneratorType
 from typing import Any, Self
 
-from . import _report
-from ._attempt import FINISHED, NEW, RETRYING, Attempt
-from ._callables import (
+from .._callables import (
     AnyFunction,
     is_async,
     name_of,
@@ -17,12 +15,9 @@ from ._callables import (
     refuse_generator,
     require_awaitable,
 )
-from ._errors import TryAgain
-from ._guards.base import SUCCESS, Ticket, exit_all
-from ._hooks import NO_HOOKS, Held, Hooks
-from ._plan import Plan
-from ._race import Race
-from ._runtime import (
+from .._errors import TryAgain
+from .._guards.base import SUCCESS, Ticket, exit_all
+from .._runtime import (
     BLOCKING,
     Runtime,
     async_runtime,
@@ -31,6 +26,11 @@ from ._runtime import (
     read_clock,
     run_blocking,
 )
+from .._telemetry import report
+from .attempt import FINISHED, NEW, RETRYING, Attempt
+from .hooks import NO_HOOKS, Held, Hooks
+from .plan import Plan
+from .race import Race
 
 
 def check_blocking(plan: Plan) -> None:
@@ -254,8 +254,8 @@ def wrap_async(policy: Any, fn: AnyFunction) -> AnyFunction:
         else:
             if tickets and (pending := exit_all(plan.guards, tickets, SUCCESS)):
                 await pending
-            if _report.call_observers:
-                _report.count_call(name, "success")
+            if report.call_observers:
+                report.count_call(name, "success")
             return result
         return await run(attempt, fn, args, kwargs)
 
@@ -284,8 +284,8 @@ def wrap_blocking(policy: Any, fn: AnyFunction) -> AnyFunction:
         else:
             if hasattr(result, "__await__"):
                 refuse_awaitable(fn, result)
-            if _report.call_observers:
-                _report.count_call(name, "success")
+            if report.call_observers:
+                report.count_call(name, "success")
             return result
         return run_sync(attempt, fn, args, kwargs)
 

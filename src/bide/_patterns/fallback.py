@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _report, events
-from ._callables import AnyFunction, callback, decorate, is_async, name_of, refuse_awaitable
-from ._errors import MisuseError
-from ._match import On, matcher, matches
-from ._runtime import BLOCKING, Runtime, async_runtime
+from .. import events
+from .._callables import AnyFunction, callback, decorate, is_async, name_of, refuse_awaitable
+from .._errors import MisuseError
+from .._match import On, matcher, matches
+from .._runtime import BLOCKING, Runtime, async_runtime
+from .._telemetry import report
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,8 +27,8 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
     def applies(fn: AnyFunction, error: Exception, runtime: Runtime, mark: Any) -> bool:
         if isinstance(error, MisuseError) or runtime.is_interrupted(error, mark):
             return False
-        if (applicable := matches(accepted, error)) and _report.listeners:
-            _report.emit(events.FallbackUsed(name_of(fn), error))
+        if (applicable := matches(accepted, error)) and report.listeners:
+            report.emit(events.FallbackUsed(name_of(fn), error))
         return applicable
 
     def wrap_async(fn: AnyFunction) -> AnyFunction:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ._args import Duration, duration, label, number
-from ._lock import LOCK
-from ._rolling import RollingSum
-from ._runtime import EPSILON, Clock, current_clock
+from .._args import Duration, duration, label, number
+from .._runtime import EPSILON, Clock, current_clock
+from .._runtime.lock import LOCK
+from .._timing.rolling import RollingSum
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import math
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from ._args import Duration, duration
-from ._backoff import default_rng
-from ._errors import GuardKind
+from .._args import Duration, duration
+from .._errors import GuardKind
+from .backoff import default_rng
 
 Cause: TypeAlias = Literal["backoff", "hint"] | GuardKind
 Reason: TypeAlias = (

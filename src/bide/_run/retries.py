@@ -5,14 +5,15 @@ import math
 from operator import attrgetter
 from typing import Any
 
-from . import _report, events
-from ._callables import refuse_awaitable
-from ._errors import GaveUpError, TryAgain, note_giving_up, plural, related, was_given_up_on
-from ._hints import read_hint
-from ._match import matches
-from ._plan import Plan
-from ._runtime import Runtime, current_clock
-from ._scheduler import Cause, Reason, Scheduler
+from .. import events
+from .._callables import refuse_awaitable
+from .._errors import GaveUpError, TryAgain, note_giving_up, plural, related, was_given_up_on
+from .._match import matches
+from .._runtime import Runtime, current_clock
+from .._telemetry import report
+from .._timing.hints import read_hint
+from .._timing.scheduler import Cause, Reason, Scheduler
+from .plan import Plan
 
 _EXPLANATIONS: dict[Reason, str] = {
     "attempts": "no attempts are left",
@@ -90,7 +91,7 @@ class Retries:
     async def wait(self, runtime: Runtime) -> None:
         """Announce the scheduled retry, and sleep until it is due."""
         try:
-            if self._plan.before_retry is not None or _report.is_heard():
+            if self._plan.before_retry is not None or report.is_heard():
                 await self._announce(runtime)
             await runtime.sleep_until(self._clock, self._due)
         except BaseException as error:
@@ -99,7 +100,7 @@ class Retries:
                 if error.__context__ is None and error not in related(self.error):
                     # Or the error that was to be retried would be lost.
                     BaseException.__setattr__(error, "__context__", self.error)
-                _report.count_call(self._name, "error")
+                report.count_call(self._name, "error")
             raise
         if self._deadline < math.inf and self._clock() >= self._deadline:
             raise self.give_up("total_timeout")
@@ -109,7 +110,7 @@ class Retries:
         event = events.RetryScheduled(
             self._name, self.attempts, self._delay, self._cause, self.error
         )
-        _report.emit(event)
+        report.emit(event)
         if (hook := self._plan.before_retry) is None:
             return
         outcome = hook(event)
@@ -134,12 +135,12 @@ class Retries:
         detail = f"after {plural(self.attempts, 'attempt')} in {elapsed:.3g} s"
         # The inner policy's note says more.
         note_giving_up(error, f"{detail}: {_EXPLANATIONS[reason]}", replace=reason != "exhausted")
-        if _report.is_heard():
-            _report.emit(events.GaveUp(self._name, self.attempts, elapsed, reason, error))
-        _report.count_call(self._name, "gave_up")
+        if report.is_heard():
+            report.emit(events.GaveUp(self._name, self.attempts, elapsed, reason, error))
+        report.count_call(self._name, "gave_up")
         return error
 
     def succeeded(self) -> None:
-        if _report.is_heard():
+        if report.is_heard():
             elapsed = self._clock() - self._started
-            _report.emit(events.SucceededAfterRetries(self._name, self.attempts + 1, elapsed))
+            report.emit(events.SucceededAfterRetries(self._name, self.attempts + 1, elapsed))

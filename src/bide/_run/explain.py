@@ -3,11 +3,11 @@
 import itertools
 import math
 
-from ._args import duration
-from ._backoff import Schedule
-from ._errors import plural
-from ._match import describe
-from ._plan import Plan
+from .._args import duration
+from .._errors import plural
+from .._match import describe
+from .._timing.backoff import Schedule
+from .plan import Plan
 
 _WAITS_SHOWN = 10
 _WAITS_SUMMED = 10_000

@@ -7,15 +7,15 @@ and, if that asked for a retry, `_next`.
 import math
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from . import _report, events
-from ._errors import (
+from .. import events
+from .._errors import (
     AttemptTimeoutError,
     MisuseError,
     RejectedError,
     TotalTimeoutError,
     TryAgain,
 )
-from ._guards.base import (
+from .._guards.base import (
     FAILURE,
     NEUTRAL,
     SUCCESS,
@@ -25,11 +25,12 @@ from ._guards.base import (
     before_refusing,
     exit_all,
 )
-from ._hooks import NO_HOOKS, Hooks
-from ._match import leaves, matches
-from ._plan import Plan
-from ._retries import Retries
-from ._runtime import AsyncRuntime, Runtime, read_clock, run_blocking
+from .._match import leaves, matches
+from .._runtime import AsyncRuntime, Runtime, read_clock, run_blocking
+from .._telemetry import report
+from .hooks import NO_HOOKS, Hooks
+from .plan import Plan
+from .retries import Retries
 
 if TYPE_CHECKING:
     from anyio import CancelScope
@@ -131,7 +132,7 @@ class Attempt:
                 raise
         except RejectedError as rejection:
             if retries is None:
-                _report.count_call(self._name, "rejected")
+                report.count_call(self._name, "rejected")
                 raise
             reason = rejection._kind
         except OutOfTime:
@@ -174,8 +175,8 @@ class Attempt:
     def _succeed(self) -> None:
         if self._retries is not None:
             self._retries.succeeded()
-        if _report.call_observers:
-            _report.count_call(self._name, "success")
+        if report.call_observers:
+            report.count_call(self._name, "success")
 
     async def _fail(self, raised: BaseException) -> bool:
         """Return True to retry, or False to let `raised` go on. May raise another in its place."""
@@ -230,8 +231,8 @@ class Attempt:
 
     def _timed_out(self, limit: Literal["attempt_timeout", "total_timeout"]) -> Exception:
         seconds = getattr(self._plan, limit)
-        if _report.listeners:
-            _report.emit(events.TimedOut(self._name, self.number, limit, seconds))
+        if report.listeners:
+            report.emit(events.TimedOut(self._name, self.number, limit, seconds))
         kind = AttemptTimeoutError if limit == "attempt_timeout" else TotalTimeoutError
         return kind(f"attempt {self.number} was cut short by {limit}={seconds:g}")
 
@@ -256,7 +257,7 @@ class Attempt:
                 "Not retried, as the call may have taken effect. "
                 "If it is safe to repeat, add TimeoutError to `on`."
             )
-        _report.count_call(self._name, "error")
+        report.count_call(self._name, "error")
         return False
 
     def _get_retries(self) -> Retries:

@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
-from . import events
-from ._callables import callback, name_of
+from .. import events
+from .._callables import callback, name_of
 
 Outcome: TypeAlias = Literal["success", "error", "gave_up", "rejected"]
 

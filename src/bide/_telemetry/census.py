@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from ._guards.base import Guard, live_guards
-from ._lock import LOCK
+from .._guards.base import Guard, live_guards
+from .._runtime.lock import LOCK
 
 Series = TypeVar("Series", bound=Hashable)
 

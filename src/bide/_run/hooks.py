@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
-from ._guards.base import NEUTRAL, SUCCESS, Ticket, exit_all
-from ._lock import LOCK
-from ._plan import Plan
+from .._guards.base import NEUTRAL, SUCCESS, Ticket, exit_all
+from .._runtime.lock import LOCK
+from .plan import Plan
 
 
 class Hooks:

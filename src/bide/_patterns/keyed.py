@@ -7,13 +7,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from ._args import count
-from ._budget import RetryBudget
-from ._callables import callback, name_of
-from ._guards.base import Activity, Guard
-from ._hedge import Hedge
-from ._lock import LOCK
-from ._policy import Policy
+from .._args import count
+from .._callables import callback, name_of
+from .._guards.base import Activity, Guard
+from .._run.budget import RetryBudget
+from .._run.hedge import Hedge
+from .._run.policy import Policy
+from .._runtime.lock import LOCK
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

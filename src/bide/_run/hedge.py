@@ -3,8 +3,8 @@
 import math
 from collections import deque
 
-from ._args import Duration, count, duration, number
-from ._lock import LOCK
+from .._args import Duration, count, duration, number
+from .._runtime.lock import LOCK
 
 _LATENCIES_KEPT = 1000
 _SAMPLES_PER_UPDATE = 20

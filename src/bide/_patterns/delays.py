@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from ._args import Duration, count_limit, duration, time_limit
-from ._backoff import DEFAULT_BACKOFF, Backoff, schedule
-from ._runtime import BLOCKING, Runtime, async_runtime, current_clock, run_blocking
-from ._scheduler import Scheduler
+from .._args import Duration, count_limit, duration, time_limit
+from .._runtime import BLOCKING, Runtime, async_runtime, current_clock, run_blocking
+from .._timing.backoff import DEFAULT_BACKOFF, Backoff, schedule
+from .._timing.scheduler import Scheduler
 
 # Unlike an attempt, a step needs no time of its own, so a sleep may end on the deadline.
 _DEADLINE_GRACE = 1e-6

@@ -8,10 +8,9 @@ So every attempt pays a token, the rate holds at the wire, and waiting for a bre
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ._args import Duration
-from ._budget import RetryBudget
-from ._errors import CircuitOpenError, RejectedError
-from ._guards.base import (
+from .._args import Duration
+from .._errors import CircuitOpenError, RejectedError
+from .._guards.base import (
     NEUTRAL,
     UNUSED,
     BreakerGuard,
@@ -23,11 +22,12 @@ from ._guards.base import (
     exit_all,
     judge,
 )
-from ._guards.charge import Charge
-from ._guards.limiter import Limiter, LimiterGroup
-from ._hedge import Hedge
-from ._runtime import Runtime, current_clock
-from .events import RetryScheduled
+from .._guards.charge import Charge
+from .._guards.limiter import Limiter, LimiterGroup
+from .._runtime import Runtime, current_clock
+from ..events import RetryScheduled
+from .budget import RetryBudget
+from .hedge import Hedge
 
 ARGUMENTS = (
     "on",

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import anyio
 
-from ._errors import related
+from .._errors import related
 
 if TYPE_CHECKING:
     from anyio.abc import AsyncBackend

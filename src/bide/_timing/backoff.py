@@ -9,7 +9,7 @@ from datetime import timedelta
 from numbers import Number
 from typing import Any, Literal, TypeAlias
 
-from ._args import Duration, duration, number
+from .._args import Duration, duration, number
 
 Jitter: TypeAlias = Literal["full", "equal", "none"] | float
 Backoff: TypeAlias = Iterable[Duration] | Duration

@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from . import _report, events
-from ._args import count
-from ._census import Census
-from ._guards.base import BulkheadGuard, Guard
-from ._guards.breaker import CircuitBreaker
-from ._guards.limiter import Limiter
-from ._lock import LOCK
+from .. import events
+from .._args import count
+from .._guards.base import BulkheadGuard, Guard
+from .._guards.breaker import CircuitBreaker
+from .._guards.limiter import Limiter
+from .._runtime.lock import LOCK
+from . import report
+from .census import Census
 
 Labels: TypeAlias = tuple[str, ...]
 Record: TypeAlias = Callable[[float], object]
@@ -113,8 +114,8 @@ class Meter:
                 )
             running[target] = self
         stack.callback(running.pop, target)
-        stack.callback(_report.register(_report.call_observers, self._on_call))
-        stack.callback(_report.subscribe(self._on_event))
+        stack.callback(report.register(report.call_observers, self._on_call))
+        stack.callback(report.subscribe(self._on_event))
 
     def series(self, metric: Metric, labels: Labels) -> Record:
         if self._is_forked:
@@ -146,7 +147,7 @@ class Meter:
             if outcomes is None:
                 # All at once, so that a share of errors is 0 rather than missing.
                 outcomes = self._calls[key] = {
-                    each: self.series(CALLS, (label, each)) for each in get_args(_report.Outcome)
+                    each: self.series(CALLS, (label, each)) for each in get_args(report.Outcome)
                 }
         outcomes[outcome](1)
 

@@ -1,0 +1,1 @@
+"""Features that stand on the kernel, and not on each other."""
