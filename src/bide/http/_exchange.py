@@ -17,8 +17,11 @@ from .._run import forms
 from .._run.hooks import Held, Hooks
 from .._runtime import BLOCKING, async_runtime, run_blocking
 from .._timing.hints import status_of
+from ._faults import Fault, fault_of
 from ._origins import Address, Settings
-from ._rules import IDEMPOTENT_METHODS, Fault, fault_of, transient
+from ._rules import transient
+
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 
 # The most of a streamed body that is read before its reader asks for it.
 READ_AHEAD = 4 * 2**20

@@ -15,8 +15,8 @@ from .._errors import BideError
 from .._run.hooks import Held
 from .._runtime import run_blocking
 from ._exchange import DROPPED, READ_AHEAD, Exchange, Rewinds
+from ._faults import wrapped
 from ._origins import Address, Idempotent, Policies, Settings
-from ._rules import wrapped
 
 __all__ = ["middleware"]
 

@@ -11,7 +11,7 @@ from .._guards.base import NEUTRAL, UNUSED, BulkheadGuard, Guard, LimiterGuard, 
 from .._match import leaves
 from .._patterns.keyed import Keyed
 from .._runtime import async_runtime
-from ._rules import wrapped
+from ._faults import wrapped
 
 __all__ = ["Middleware"]
 
