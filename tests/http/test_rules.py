@@ -19,7 +19,9 @@ def status_error(status, headers=None):
     ("error", "transient", "throttled"),
     [
         (status_error(429), True, True),
-        (status_error(503, {"Retry-After": "1"}), True, False),
+        (status_error(503), True, False),
+        (status_error(503, {"Retry-After": "1"}), True, True),
+        (status_error(522), True, False),
         (status_error(403), False, False),
         (status_error(403, {"Retry-After": "1"}), True, True),
         (status_error(403, {"X-RateLimit-Remaining": "0"}), True, True),

@@ -1,120 +1,260 @@
-"""Reading what a server said about when to come back, from any client's error or response."""
+"""What a server said about coming back, and when, read from any client's error or response."""
 
+import contextlib
 import math
+import re
 import time
-from collections.abc import Callable
-from datetime import UTC, timedelta
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 from .._args import Duration
 from .._match import leaves
+from .replies import Headers, Reply, chain, class_names, is_bare, normalize, reply_of
+from .services import SHOULD_RETRY_HEADERS, Meaning
 
 HintReader: TypeAlias = Callable[[Any], Duration | None]
 
-# A reset above this (the year 2001) is a point in time, as GitHub sends it; below, a delay.
-_EPOCH_THRESHOLD = 1e9
+_PUSHBACK = "grpc-retry-pushback-ms"
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after", _PUSHBACK)
+# A reset above these (the year 2001) is a point in time; below, a delay.
+_EPOCH_SECONDS, _EPOCH_MILLISECONDS = 1e9, 1e12
+_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_VALUE = 64  # characters, which is more than any spelling of a time takes
+
+_PART = r"(\d+(?:\.\d+)?)(ns|us|ms|s|m|h|d)"
+# One value of a repeated header. The comma after a date's weekday separates nothing.
+_VALUE = r"\s*((?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},)?[^,]+)"
+_RETRY_INFO = r'"retrydelay"\s*:\s*"([\d.]+s)"'  # google.rpc.RetryInfo, as JSON
 
 
 def retry_after(error_or_response: object) -> float | None:
     """Return the seconds that the server asked us to wait, or `None` if it gave no valid hint.
 
-    Reads the `retry_after` attribute, then the headers `retry-after-ms`, `Retry-After`,
-    `RateLimit` and `x-ratelimit-reset` on the `response` attribute or on the object itself.
+    Reads a `retry_after` attribute; then `Retry-After`, its variants in milliseconds and gRPC's
+    pushback; then the reset of a spent quota; then a delay in the body. A point in time is read
+    against the response's `Date`, and of several values the longest holds.
     """
-    stated = _seconds(getattr(error_or_response, "retry_after", None))
-    if stated is not None:
-        return stated
-    headers = headers_of(error_or_response)
-    if headers:
-        for read in (_milliseconds, _seconds_or_date, _ratelimit_field, _ratelimit_reset):
-            if (hint := read(headers)) is not None:
-                return hint
-    return None
+    if is_bare(error_or_response):
+        return None
+    for link in chain(error_or_response):
+        if (stated := as_number(getattr(link, "retry_after", None))) is not None:
+            return stated
+    reply = reply_of(error_or_response)
+    return None if reply is None else _hint_in(reply)
 
 
-def read_hint(reader: HintReader | None, error: BaseException) -> float | None:
-    """Apply a policy's `retry_after` to `error`. Of a group's hints, the longest holds."""
+def read_hint(reader: HintReader | None, source: object) -> float | None:
+    """Apply a policy's `retry_after` to an error or a result. Of a group's hints, the longest."""
     if reader is None:
         return None
-    if not isinstance(error, BaseExceptionGroup):
-        return _seconds(reader(error))
-    hints = (read_hint(reader, leaf) for leaf in leaves(error))
-    return max((hint for hint in hints if hint is not None), default=None)
+    if isinstance(source, BaseExceptionGroup):
+        return _longest(read_hint(reader, leaf) for leaf in leaves(source))
+    hint = reader(source)
+    return None if hint is None else as_number(hint)
 
 
-def headers_of(source: object) -> dict[str, str]:
-    """The response headers that `source` carries, by lower-case name."""
-    for holder in (getattr(source, "response", None), source):
-        headers: Any = getattr(holder, "headers", None)
-        if hasattr(headers, "items"):
-            return {_text(name).lower(): _text(value) for name, value in headers.items()}
-    return {}
-
-
-def _text(value: object) -> str:
-    return (value.decode("latin-1") if isinstance(value, bytes) else str(value)).strip()
+def headers_of(source: object) -> Headers:
+    """The response headers that `source` carries, or that it is."""
+    if hasattr(source, "items") and not hasattr(source, "headers"):
+        return normalize(source)
+    reply = reply_of(source)
+    return {} if reply is None else reply.headers
 
 
 def status_of(source: object) -> int | None:
     """The HTTP status that `source` carries."""
-    for holder in (getattr(source, "response", None), source):
-        status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
-        if isinstance(status, int):
-            return status
+    reply = reply_of(source)
+    return None if reply is None else reply.status
+
+
+def code_of(error: object) -> str | None:
+    """The gRPC code, SQLSTATE or HTTP status of `error`. It is never free text."""
+    if is_bare(error):
+        return None
+    for link in chain(error):
+        reply = Reply(link)
+        if reply.codes and "grpc.RpcError" in class_names(type(link)):
+            return reply.codes[0]
+        if reply.status is not None and reply.status >= 300:
+            return str(reply.status)
+        state = getattr(link, "sqlstate", None) or getattr(link, "pgcode", None)
+        if isinstance(state, str) and re.fullmatch("[0-9A-Z]{5}", state):
+            return state
     return None
 
 
 def is_throttling(source: object) -> bool:
-    """Whether `source` carries status 429, or 403 with a spent quota or a hint."""
-    status = status_of(source)
-    if status == 403:  # GitHub puts its quota headers on every 403, a lack of permission too
-        spent = headers_of(source).get("x-ratelimit-remaining") == "0"
-        return spent or retry_after(source) is not None
-    return status == 429
+    """Whether `source` says "slow down"."""
+    return not is_bare(source) and meaning_of(source) is Meaning.THROTTLED
 
 
-def _seconds(value: Any) -> float | None:
+def is_spent_credit(source: object) -> bool:
+    """Whether `source` says that the account has no credit left."""
+    return not is_bare(source) and meaning_of(source) is Meaning.SPENT
+
+
+def meaning_of(source: object) -> Meaning | None:
+    """What the reply in `source` means, or `None` if there is no reply to judge."""
+    reply = reply_of(source)
+    if reply is None:
+        return None
+    meaning, status, headers = reply.meaning(), reply.status or 0, reply.headers
+    if meaning is Meaning.SPENT:
+        return meaning
+    advice = [each for name in SHOULD_RETRY_HEADERS for each in values_of(headers, name)]
+    advice = [each.lower() for each in advice]
+    # By gRPC's proposal A6, a pushback that is negative or cannot be read means "do not retry".
+    if "false" in advice or (_PUSHBACK in headers and _milliseconds(headers, _PUSHBACK) is None):
+        return Meaning.PERMANENT
+    if (status in (403, 503) or "UNAVAILABLE" in reply.codes) and retry_after(source) is not None:
+        return Meaning.THROTTLED
+    # GitHub puts its quota headers on every 403, a lack of permission too.
+    if status == 403 and any(_spent_quotas(headers)):
+        return Meaning.THROTTLED
+    if meaning is None and status >= 400:
+        return Meaning.CONFLICT if "true" in advice else Meaning.PERMANENT
+    return meaning
+
+
+# Numbers and times, as servers spell them.
+
+
+def as_number(value: Any) -> float | None:
+    """`value` as a finite number of at least 0, or `None`. A `timedelta` gives its seconds."""
     if value is None or isinstance(value, bool):
         return None
     try:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return seconds if 0 <= seconds < math.inf else None
+    return number if 0 <= number < math.inf else None
 
 
-def _milliseconds(headers: dict[str, str]) -> float | None:
-    milliseconds = _seconds(headers.get("retry-after-ms"))
+def values_of(headers: Headers, name: str) -> list[str]:
+    """The values of a header that may have been sent more than once."""
+    if name not in headers:
+        return []
+    return [value.strip() for value in re.findall(_VALUE, headers[name])]
+
+
+def reset_in(headers: Headers, name: str) -> float | None:
+    """The seconds until the time in the header `name`, in any spelling. Of several, the longest."""
+    return _longest(seconds_until(value, headers) for value in values_of(headers, name))
+
+
+def ratelimit_items(field: str) -> list[dict[str, str]]:
+    """Split the IETF's `RateLimit` or `RateLimit-Policy` into each quota's parameters.
+
+    `"burst";r=0;t=2` gives `{"name": "burst", "r": "0", "t": "2"}`, and so does draft 7's
+    `remaining=0, reset=2`, but for the name.
+    """
+    items: list[dict[str, str]] = []
+    older: dict[str, str] = {}
+    for item in re.findall(r'(?:"[^"]*"|[^,"])+', field):
+        name, *parts = [part.strip() for part in re.findall(r'(?:"[^"]*"|[^;"])+', item)] or [""]
+        key, _, value = name.partition("=")
+        if short := {"limit": "q", "remaining": "r", "reset": "t"}.get(key):
+            older[short] = value
+        if parts:
+            items.append(
+                dict(part.partition("=")[::2] for part in parts) | {"name": name.strip('"')}
+            )
+    return [*items, older | {"name": ""}] if older else items
+
+
+def seconds_until(text: str, headers: Headers) -> float | None:
+    """Read one reset: a delay, a duration, a date, or epoch seconds or milliseconds."""
+    number = as_number(text)
+    if number is None or number < _EPOCH_SECONDS:
+        return _delay(text, headers)
+    return _until(number / 1000 if number >= _EPOCH_MILLISECONDS else number, headers)
+
+
+def _longest(hints: Iterator[float | None]) -> float | None:
+    return max((hint for hint in hints if hint is not None), default=None)
+
+
+def _delay(text: str, headers: Headers) -> float | None:
+    """Read seconds, a duration with units such as `6m0s`, or a date."""
+    if (seconds := as_number(text)) is not None or len(text) > _MAX_VALUE:
+        return seconds
+    if re.fullmatch(f"(?:{_PART})+", text):
+        return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, text))
+    moment = _timestamp(text)
+    return None if moment is None else _until(moment, headers)
+
+
+def _timestamp(text: str) -> float | None:
+    """Read an RFC 3339 or HTTP date."""
+    from email.utils import parsedate_to_datetime  # slow to import, and rarely needed
+
+    for parse in (datetime.fromisoformat, parsedate_to_datetime):
+        with contextlib.suppress(ValueError, OverflowError):
+            date = parse(text)
+            # The asctime form names no zone, but every HTTP date is in GMT.
+            return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    return None
+
+
+def _until(moment: float, headers: Headers) -> float:
+    """The seconds to `moment` on the server's clock. `Date` is rounded down, so it is not early."""
+    dates = (date for date in map(_timestamp, values_of(headers, "date")) if date is not None)
+    return max(0.0, moment - min(dates, default=time.time()))
+
+
+# Hints.
+
+
+def _hint_in(reply: Reply) -> float | None:
+    headers = reply.headers
+    for name in _MILLISECOND_HEADERS:
+        if name in headers and (hint := _milliseconds(headers, name)) is not None:
+            return hint
+    hint = _longest(_delay(value, headers) for value in values_of(headers, "retry-after"))
+    if hint is None:
+        hint = _longest(_quota_waits(headers))
+    if hint is None and reply.status in (403, 429, 503):
+        hint = _retry_info(reply)
+    return reply.body_rule()[1] if hint is None else hint
+
+
+def _milliseconds(headers: Headers, name: str) -> float | None:
+    milliseconds = _longest(map(as_number, values_of(headers, name)))
     return None if milliseconds is None else milliseconds / 1000
 
 
-def _seconds_or_date(headers: dict[str, str]) -> float | None:
-    value = headers.get("retry-after")
-    seconds = _seconds(value)
-    if seconds is not None or not value:
-        return seconds
-    from email.utils import parsedate_to_datetime  # slow to import, and rarely needed
-
-    try:
-        date = parsedate_to_datetime(value)
-    except (ValueError, OverflowError):
-        return None
-    # The asctime form names no zone, but every HTTP date is in GMT.
-    return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+def _spent_quotas(headers: Headers) -> Iterator[str]:
+    """Name each header, such as `x-ratelimit-remaining-tokens`, that says that nothing is left."""
+    for name in headers:
+        is_count = "remaining" in name and "ratelimit" in name.replace("-", "")
+        if is_count and 0 in map(as_number, values_of(headers, name)):
+            yield name
 
 
-def _ratelimit_field(headers: dict[str, str]) -> float | None:
-    """The IETF field lists quotas: `"burst";r=0;t=2, "daily";r=90;t=3600`."""
-    resets = []
-    for quota in headers.get("ratelimit", "").split(","):
-        parameters = dict(part.strip().partition("=")[::2] for part in quota.split(";"))
-        if parameters.get("r") == "0" and (reset := _seconds(parameters.get("t"))) is not None:
-            resets.append(reset)
-    return max(resets, default=None)
+def _quota_waits(headers: Headers) -> Iterator[float | None]:
+    if "ratelimit" in headers:
+        for quota in ratelimit_items(headers["ratelimit"]):
+            if as_number(quota.get("r")) == 0:
+                yield seconds_until(quota.get("t", ""), headers)
+    for name in _spent_quotas(headers):
+        reset = name.replace("remaining", "reset")
+        wait = reset_in(headers, f"{reset}-after")  # Discord's, which depends on no clock
+        if wait is None:
+            wait = reset_in(headers, reset)
+        # OpenAI's and Anthropic's quotas refill steadily, and the reset is when they are whole
+        # again. The next request fits much sooner. How many tokens it needs is not known here.
+        if wait and name.endswith(("-remaining-requests", "-requests-remaining")):
+            wait /= max(1, as_number(headers.get(name.replace("remaining", "limit"))) or 1)
+        yield wait
 
 
-def _ratelimit_reset(headers: dict[str, str]) -> float | None:
-    reset = _seconds(headers.get("x-ratelimit-reset"))
-    if reset is None or _seconds(headers.get("x-ratelimit-remaining")) != 0:
-        return None
-    return max(0.0, reset - time.time()) if reset > _EPOCH_THRESHOLD else reset
+def _retry_info(reply: Reply) -> float | None:
+    """Google's delay: in the body over REST, and among the error's details over gRPC."""
+    if found := re.search(_RETRY_INFO, reply.body):
+        return _delay(found[1], {})
+    details = getattr(reply.source, "details", None)
+    for detail in details if isinstance(details, list) else ():
+        if (delay := getattr(detail, "retry_delay", None)) is not None:
+            return as_number(delay.ToTimedelta())
+    return None

@@ -1,33 +1,44 @@
-"""What an HTTP error means. No I/O, and no client is imported: their errors are known by name."""
+"""What an error from an HTTP client or an SDK means. No I/O, and no client is imported."""
 
-from .._timing.hints import is_throttling, status_of
-from ._faults import Fault, fault_of, wrapped
+from .._timing.hints import is_throttling, meaning_of, status_of
+from .._timing.replies import chain
+from .._timing.services import Meaning
+from ._faults import Fault, fault_of
 
-_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, 529})
 
-
-def _with_status(error: BaseException) -> BaseException | None:
-    return next((link for link in wrapped(error) if status_of(link) is not None), None)
+def _judge(error: BaseException) -> Meaning:
+    meaning = meaning_of(error)
+    if meaning is None or (meaning is Meaning.OUTAGE and (status_of(error) or 0) < 400):
+        # An SDK has one error for every failed connection, so what it wraps decides.
+        fault = next(filter(None, map(fault_of, chain(error))), None)
+        if fault is Fault.PERMANENT:
+            return Meaning.PERMANENT
+        if fault is not None:
+            return Meaning.CONFLICT if fault is Fault.POOL else Meaning.OUTAGE
+    return meaning or Meaning.PERMANENT
 
 
 def throttled(error: BaseException) -> bool:
-    """Whether `error` says "slow down": status 429, or 403 with a spent quota or a hint."""
-    return is_throttling(_with_status(error))
+    """Whether `error` says "slow down".
+
+    True of status 429, a 503 with a hint, a 403 with a hint or a spent quota, and the throttling
+    codes of the SDKs. False if the credit is spent, or the server says not to retry.
+    """
+    return is_throttling(error)
 
 
 def transient(error: BaseException) -> bool:
     """Whether another attempt might succeed. It does not say that another is safe.
 
-    True of connection failures, timeouts, throttling, and statuses 408, 500, 502, 503, 504 and 529,
-    as raised by httpx, httpx2, requests, aiohttp and the SDKs built on them. False of certificate
-    failures and local mistakes.
+    True of connection failures, timeouts, throttling, statuses 408, 500, 502, 503, 504 and 529,
+    a CDN's gateway errors, and what an SDK would retry by itself. It knows the errors of httpx,
+    httpx2, requests, aiohttp, urllib, botocore, openai, anthropic, stripe, azure-core and Google's
+    clients. False of certificate failures, local mistakes, spent credit, and when the server says
+    not to retry.
     """
-    status = status_of(_with_status(error))
-    if status is not None and status >= 400:
-        return status in _TRANSIENT_STATUSES or throttled(error)
-    return fault_of(error) not in (None, Fault.PERMANENT)
+    return _judge(error) not in (Meaning.PERMANENT, Meaning.SPENT)
 
 
 def outage(error: BaseException) -> bool:
     """Whether `error` counts against the server's health."""
-    return transient(error) and not throttled(error) and fault_of(error) is not Fault.POOL
+    return _judge(error) is Meaning.OUTAGE
