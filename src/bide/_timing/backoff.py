@@ -23,34 +23,24 @@ if hasattr(os, "register_at_fork"):
 
 
 class Schedule:
-    """What the built-in schedules share. The instance's `__dict__` holds exactly its arguments."""
+    """What the built-in schedules share. The instance's `__dict__` holds its arguments.
+
+    Schedules are plain data. `delay_range` and `draw` compute their delays.
+    """
 
     base_delay: float
     max_delay: float
+    min_delay: float = 0.0
     jitter: Jitter
     rng: random.Random | None
 
-    def _ceiling(self, n: int) -> float:
-        """Delay `n` before the cap and the jitter. May overflow."""
-        raise NotImplementedError
-
     def _range(self, n: int) -> tuple[float, float]:
-        """The least and the most that delay `n` can be."""
-        try:
-            most = min(self.max_delay, self._ceiling(n))
-        except OverflowError:
-            most = self.max_delay if self.base_delay else 0.0
-        spread = _SPREADS[self.jitter] if isinstance(self.jitter, str) else self.jitter
-        return most * (1 - spread), most
-
-    def _draw(self, n: int, previous: float) -> float:
-        least, most = self._range(n)
-        return most - (most - least) * (self.rng or default_rng).random()
+        return delay_range(self, n)
 
     def __iter__(self) -> Iterator[float]:
         delay = 0.0
         for n in itertools.count():
-            delay = self._draw(n, delay)
+            delay = draw(self, n, delay)
             yield delay
 
     def _freeze(self, **arguments: Any) -> None:
@@ -82,15 +72,22 @@ class Schedule:
         return f"{type(self).__name__}({settings})"
 
 
-def _bounds(base_delay: Duration, max_delay: Duration) -> dict[str, float]:
+def _floor(min_delay: Duration, cap_name: str, cap: float) -> dict[str, float]:
+    floor = duration("min_delay", min_delay)
+    if floor > cap:
+        raise ValueError(f"min_delay must be at most {cap_name} ({cap:g}), not {min_delay!r}")
+    return {"min_delay": floor} if floor else {}  # a repr need not mention a floor of 0
+
+
+def _bounds(base_delay: Duration, max_delay: Duration, min_delay: Duration) -> dict[str, float]:
     base, cap = duration("base_delay", base_delay), duration("max_delay", max_delay)
     if cap < base:
         raise ValueError(f"max_delay must be at least base_delay ({base:g}), not {max_delay!r}")
-    return {"base_delay": base, "max_delay": cap}
+    return {"base_delay": base, "max_delay": cap, **_floor(min_delay, "max_delay", cap)}
 
 
 class Exponential(Schedule):
-    """Delay n is `min(max_delay, base_delay * factor**n)`, then jittered."""
+    """Delay n is `min(max_delay, base_delay * factor**n)`, then jittered above `min_delay`."""
 
     factor: float
 
@@ -99,19 +96,18 @@ class Exponential(Schedule):
         base_delay: Duration = 0.1,
         max_delay: Duration = 10,
         *,
+        min_delay: Duration = 0,
         factor: float = 2,
         jitter: Jitter = "full",
         rng: random.Random | None = None,
     ) -> None:
         factor = number("factor", factor, least=1)
-        self._freeze(**_bounds(base_delay, max_delay), factor=factor, jitter=jitter, rng=rng)
-
-    def _ceiling(self, n: int) -> float:
-        return self.base_delay * self.factor**n
+        bounds = _bounds(base_delay, max_delay, min_delay)
+        self._freeze(**bounds, factor=factor, jitter=jitter, rng=rng)
 
 
 class Linear(Schedule):
-    """Delay n is `min(max_delay, base_delay + step * n)`, then jittered.
+    """Delay n is `min(max_delay, base_delay + step * n)`, then jittered above `min_delay`.
 
     `step` defaults to `base_delay`.
     """
@@ -123,56 +119,57 @@ class Linear(Schedule):
         base_delay: Duration = 0.1,
         max_delay: Duration = 10,
         *,
+        min_delay: Duration = 0,
         step: Duration | None = None,
         jitter: Jitter = "full",
         rng: random.Random | None = None,
     ) -> None:
-        bounds = _bounds(base_delay, max_delay)
+        bounds = _bounds(base_delay, max_delay, min_delay)
         step = bounds["base_delay"] if step is None else duration("step", step)
         self._freeze(**bounds, step=step, jitter=jitter, rng=rng)
 
-    def _ceiling(self, n: int) -> float:
-        return self.base_delay + self.step * n
-
 
 class Fibonacci(Schedule):
-    """Delays are `base_delay` times 1, 1, 2, 3, 5 and so on, capped, then jittered."""
+    """Delays are `base_delay` times 1, 1, 2, 3, 5 ..., capped, then jittered above `min_delay`."""
 
     def __init__(
         self,
         base_delay: Duration = 0.1,
         max_delay: Duration = 10,
         *,
+        min_delay: Duration = 0,
         jitter: Jitter = "full",
         rng: random.Random | None = None,
     ) -> None:
-        self._freeze(**_bounds(base_delay, max_delay), jitter=jitter, rng=rng)
-
-    def _ceiling(self, n: int) -> float:
-        root = math.sqrt(5)
-        return self.base_delay * round(math.pow((1 + root) / 2, n + 1) / root)  # Binet's formula
+        self._freeze(**_bounds(base_delay, max_delay, min_delay), jitter=jitter, rng=rng)
 
 
 class Constant(Schedule):
-    """Every delay is `delay`, then jittered."""
+    """Every delay is `delay`, then jittered above `min_delay`."""
 
     delay: float
 
     def __init__(
-        self, delay: Duration, *, jitter: Jitter = "none", rng: random.Random | None = None
+        self,
+        delay: Duration,
+        *,
+        min_delay: Duration = 0,
+        jitter: Jitter = "none",
+        rng: random.Random | None = None,
     ) -> None:
-        self._freeze(delay=duration("delay", delay), jitter=jitter, rng=rng)
+        delay = duration("delay", delay)
+        self._freeze(delay=delay, **_floor(min_delay, "delay", delay), jitter=jitter, rng=rng)
 
     @property
     def max_delay(self) -> float:  # type: ignore[override]
         return self.delay
 
-    def _ceiling(self, n: int) -> float:
-        return self.delay
-
 
 class Decorrelated(Schedule):
-    """Each delay is uniform from `base_delay` to three times the one before, capped."""
+    """Each delay is uniform from `base_delay` to three times the one before, capped.
+
+    A `min_delay` above `base_delay` takes its place.
+    """
 
     jitter = "none"
 
@@ -181,22 +178,51 @@ class Decorrelated(Schedule):
         base_delay: Duration = 0.1,
         max_delay: Duration = 10,
         *,
+        min_delay: Duration = 0,
         rng: random.Random | None = None,
     ) -> None:
-        self._freeze(**_bounds(base_delay, max_delay), rng=rng)
-
-    def _ceiling(self, n: int) -> float:
-        return self.base_delay * math.pow(3, n + 1)
-
-    def _range(self, n: int) -> tuple[float, float]:
-        return self.base_delay, super()._range(n)[1]
-
-    def _draw(self, n: int, previous: float) -> float:
-        most = min(self.max_delay, 3 * max(previous, self.base_delay))
-        return min(most, (self.rng or default_rng).uniform(self.base_delay, most))
+        self._freeze(**_bounds(base_delay, max_delay, min_delay), rng=rng)
 
 
 DEFAULT_BACKOFF = Exponential()
+
+
+def _uncapped(curve: Schedule, n: int) -> float:
+    """The formula's delay `n`, before the floor, the cap and the jitter. May overflow."""
+    match curve:
+        case Exponential():
+            return curve.base_delay * curve.factor**n
+        case Linear():
+            return curve.base_delay + curve.step * n
+        case Fibonacci():  # by Binet's formula
+            root = math.sqrt(5)
+            return curve.base_delay * round(math.pow((1 + root) / 2, n + 1) / root)
+        case Decorrelated():
+            return max(curve.base_delay, curve.min_delay) * math.pow(3, n + 1)
+    return curve.max_delay
+
+
+def delay_range(curve: Schedule, n: int) -> tuple[float, float]:
+    """The least and the most that delay `n` can be."""
+    floor, cap = curve.min_delay, curve.max_delay
+    try:
+        most = _uncapped(curve, n)
+    except OverflowError:
+        most = cap if _uncapped(curve, 1) else 0.0
+    if isinstance(curve, Decorrelated):
+        return max(floor, curve.base_delay), min(cap, most)
+    spread = _SPREADS[curve.jitter] if isinstance(curve.jitter, str) else curve.jitter
+    # Jitter needs room above the floor, or clients that failed together would retry together.
+    most = min(cap, max(most, floor * (1 + spread)))
+    return max(floor, most * (1 - spread)), most
+
+
+def draw(curve: Schedule, n: int, previous: float) -> float:
+    """Delay `n`, which follows a delay of `previous`."""
+    least, most = delay_range(curve, n)
+    if isinstance(curve, Decorrelated):
+        most = min(curve.max_delay, 3 * max(previous, least))
+    return max(least, most - (most - least) * (curve.rng or default_rng).random())
 
 
 def schedule(name: str, value: Any, *, reusable: bool = True) -> Iterable[Duration]:
@@ -240,7 +266,7 @@ class Ladder:
 
     def climb(self) -> float:
         if isinstance(self._source, Schedule):
-            self.latest = self._source._draw(self.rung, self.latest if self.rung else 0.0)
+            self.latest = draw(self._source, self.rung, self.latest if self.rung else 0.0)
         else:
             self.latest = self._source[min(self.rung, len(self._source) - 1)]
         self.rung += 1
