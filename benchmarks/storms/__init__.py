@@ -1,1 +1,1 @@
-"""Five ways in which a dependency fails, simulated on virtual time."""
+"""Ways in which a dependency fails, simulated on virtual time, and how each library copes."""

@@ -1,114 +1,98 @@
 """Run the storms: `python -m benchmarks.storms --help`."""
 
 import argparse
-import itertools
-import statistics
+import contextlib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from ..table import print_table
-from . import experiments
-from .scenarios import STORMS
-from .stacks import all_stacks
-from .world import simulate
+from . import experiments, picture, runner
+from .catalogue import EVERYDAY, FIGURES, STORMS, Scale
+from .clients import CLIENTS, PEERS, TITLES
 
-COLUMNS = {
-    "brownout": ("Brownout: success", "{success:.2%}"),
-    "outage": ("Outage: calls, recovery", "{calls:,.0f}, {recovery:.1f} s"),
-    "overload": ("Overload: success", "{success:.1%}"),
-    "quota": ("Quota: refused, lost, time", "{refused:,.0f}, {lost:,.0f}, {time:.2f}x"),
-    "tail": ("Tail: p99, calls", "{p99:.3f} s, {calls:.3f}"),
-}
+
+def names(text):
+    return text.split(",")
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description="The five storms, and further experiments.")
-    parser.add_argument("--seeds", type=int, default=9, help="runs to average")
-    parser.add_argument("--first-seed", type=int, default=100)
-    parser.add_argument("--rates", type=float, nargs="+", default=[200], help="requests a second")
-    parser.add_argument("--quota-share", type=float, default=0.5, help="the quota over the rate")
-    parser.add_argument("--outage", type=float, default=30, help="its mean length in seconds")
-    parser.add_argument("--storms", nargs="*", choices=COLUMNS, default=list(COLUMNS))
-    parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--no-experiments", action="store_true")
-    parser.add_argument("--plots", type=Path, help="a folder to draw the first seed's runs in")
-    parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    return parser.parse_args()
+    parser = argparse.ArgumentParser(description="Compare libraries in simulated storms.")
+    option = parser.add_argument
+    option("--only", type=names, help="starts of storms' or families' names, with commas between")
+    option("--clients", type=names, default=["bide", *PEERS], help=f"of {','.join(CLIENTS)}")
+    option("--seeds", type=names, default=[1, 2, 3], help="a figure is their mean (default: 1,2,3)")
+    option("--rates", type=float, default=1, help="a factor on traffic, capacity and quotas")
+    option("--lengths", type=float, default=1, help="a factor on storms, outages and batches")
+    option("--workers", type=int, default=2, help="processes (default: 2)")
+    option("--cache", type=Path, help="a folder in which to keep the peers' figures")
+    option("--picture", type=Path, help="an SVG file to draw the results in")
+    option("--experiments", action="store_true", help="run the further experiments instead")
+    option("--quick", action="store_true", help="check in seconds that everything runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.clients) - set(CLIENTS):
+        parser.error(f"no such client: {', '.join(unknown)}")
+    if not (arguments.rates > 0 and arguments.lengths > 0):
+        parser.error("--rates and --lengths must be above 0")
+    for start in arguments.only or ():
+        if not select([start]):
+            parser.error(f"no storm or family starts with {start!r}")
+    arguments.seeds = [int(seed) for seed in arguments.seeds]
+    if arguments.quick:
+        arguments.seeds, arguments.rates, arguments.lengths = [1], 0.1, 0.4
+    return arguments
 
 
-def run_storm(storm, stack, seed, settings):
-    return simulate(storm, all_stacks()[stack], seed=seed, **settings)
+def select(starts):
+    starts = tuple(starts or [""])
+    return [s for s in STORMS.values() if s.name.startswith(starts) or s.family.startswith(starts)]
 
 
-def storm_figures(*arguments):
-    return run_storm(*arguments).figures
+def describe(result):
+    def figure(name, value):
+        text = FIGURES[name].form.format(value)
+        return f"**{text}** (MISS {result.misses[name]:.4g})" if name in result.misses else text
+
+    return ", ".join(figure(*item) for item in result.figures.items())
 
 
-def settings_for(storm, rate, arguments):
-    if storm.__name__ == "quota":
-        return {"limit": rate * arguments.quota_share}
-    return {"rate": rate} | ({"seconds": arguments.outage} if storm.__name__ == "outage" else {})
-
-
-def mean_of(runs):
-    return {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
-
-
-def compare_stacks(pool, storms, seeds, arguments):
-    stacks = ["bide"] if arguments.no_peers else list(all_stacks())
-    rows = []
-    for rate, stack in itertools.product(arguments.rates, stacks):
-        row = [stack if len(arguments.rates) == 1 else f"{stack} at {rate:,g}/s"]
-        for storm in storms:
-            settings = settings_for(storm, rate, arguments)
-            runs = [pool.submit(storm_figures, storm, stack, seed, settings) for seed in seeds]
-            row.append(COLUMNS[storm.__name__][1].format(**mean_of([r.result() for r in runs])))
-        rows.append(row)
-    header = ["", *(COLUMNS[storm.__name__][0] for storm in storms)]
-    print_table(f"The storms, mean of {len(seeds)} seeds", header, rows)
-
-
-def run_experiments(pool, seeds, quick):
-    rows = []
-    for experiment, settings in (
-        (experiments.changing_quota, {"limit": 20} if quick else {}),
-        (experiments.shared_quota, {"seconds": 5} if quick else {}),
-        (experiments.healthy_breaker, {"calls": 1000} if quick else {}),
-        (experiments.worker_pool, {"phase": 1} if quick else {}),
-        (experiments.llm_limits, {"minutes": 1} if quick else {}),
-        *((experiments.contention, {"jitter": jitter}) for jitter in ("none", "full", "equal")),
-    ):
-        pending = [pool.submit(simulate, experiment, seed=seed, **settings) for seed in seeds]
-        runs = [run.result() for run in pending]
-        title = " ".join([experiment.__name__, *(f"{k}={v}" for k, v in settings.items())])
-        for name, mean in mean_of(runs).items():
-            values = [run[name] for run in runs]
-            rows.append([title, name, f"{mean:.4g}", f"{min(values):.4g} to {max(values):.4g}"])
-    print_table("Further experiments", ["Experiment", "Figure", "Mean", "Range"], rows)
-
-
-def draw_storms(storms, seed, arguments):
-    from . import plots
-
-    for storm in storms:
-        settings = settings_for(storm, arguments.rates[0], arguments)
-        traces = {stack: run_storm(storm, stack, seed, settings) for stack in plots.COLOURS}
-        plots.draw(storm.__name__, traces, arguments.plots / f"{storm.__name__}.svg")
+def print_scores(outcomes, clients):
+    groups = {}
+    for storm, results in outcomes:
+        groups.setdefault(storm.family, []).append(results)
+    everyday = groups.pop(EVERYDAY, [])
+    groups["all standard storms"] = [results for group in groups.values() for results in group]
+    groups[EVERYDAY] = everyday
+    rows = [
+        [title, len(group), *(sum(not each[client].misses for each in group) for client in clients)]
+        for title, group in groups.items()
+        if group
+    ]
+    print_table("Storms on target", ["Family", "Storms", *map(TITLES.get, clients, clients)], rows)
 
 
 def main():
     arguments = parse_arguments()
-    if arguments.quick:
-        arguments.seeds, arguments.rates = 1, [5]
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    storms = [storm for storm in STORMS if storm.__name__ in arguments.storms]
-    with ProcessPoolExecutor() as pool:
-        if storms:
-            compare_stacks(pool, storms, seeds, arguments)
-        if not arguments.no_experiments:
-            run_experiments(pool, seeds, arguments.quick)
-    if arguments.plots:
-        draw_storms(storms, seeds[0], arguments)
+    clients, outcomes = arguments.clients, []
+    runner.prepare_process()
+    with contextlib.ExitStack() as stack:
+        spread = map
+        if arguments.workers > 1:
+            pool = ProcessPoolExecutor(arguments.workers, initializer=runner.prepare_process)
+            spread = stack.enter_context(pool).map
+        if arguments.experiments or arguments.quick:
+            experiments.report(arguments.seeds, arguments.quick, spread)
+        if arguments.experiments:
+            return
+        storms, scale = select(arguments.only), Scale(arguments.rates, arguments.lengths)
+        runs = runner.compare(storms, clients, arguments.seeds, scale, arguments.cache, spread)
+        print_table("Figures", ["Storm", *map(TITLES.get, clients, clients)], [])
+        for storm, results in runs:  # each row is printed as soon as its storm is over
+            outcomes.append((storm, results))
+            print("|", " | ".join([storm.name, *map(describe, results.values())]), "|", flush=True)
+    print_scores(outcomes, clients)
+    drawing = picture.draw(outcomes)
+    if arguments.picture:
+        arguments.picture.write_text(drawing, encoding="utf-8")
 
 
 if __name__ == "__main__":

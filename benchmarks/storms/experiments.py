@@ -1,59 +1,35 @@
-"""What bide's adaptive parts and schedules do beyond the five storms. Each returns its figures."""
+"""What bide's parts do in situations that no storm covers. Each experiment returns its figures."""
 
 import asyncio
+import functools
 import itertools
 import math
 import statistics
 
 import bide
 
-from .stacks import bide_stack
-from .world import QuotaServer, Trace, Unavailable, now
+from ..table import print_table
+from .clients import bide_guards
+from .servers import Bucket, Server
+from .world import Unavailable, closed_loop, now, open_loop, poisson, simulate
 
 
 def _until(seconds):
     return itertools.takewhile(lambda _: now() < seconds, itertools.count())
 
 
-def _lost(*traces):
-    return sum(not request.ok for trace in traces for request in trace.requests)
-
-
-async def changing_quota(rng, *, limit=100, phase=30):
-    """The quota halves, and later doubles again."""
-    server = QuotaServer(rng, lambda t: limit / 2 if phase <= t < 2 * phase else limit)
-    trace = Trace()
-    await trace.batch(bide_stack(trace.watch(server)), 100, _until(3 * phase))
-
-    def seconds_to_settle(start, rate):
-        """After this, the client sends within 10% of `rate` in each 2 s of the phase."""
-        sent = [call - start for call in trace.calls if call >= start]
-        off = [
-            step / 2 + 0.5
-            for step in range(2 * (phase - 2))
-            if abs(sum(0 <= call - step / 2 < 2 for call in sent) / (2 * rate) - 1) > 0.1
-        ]
-        return max(off, default=0.0)
-
-    return {
-        "jobs lost": _lost(trace),
-        "s to follow the halving": seconds_to_settle(phase, limit / 2),
-        "s to follow the doubling": seconds_to_settle(2 * phase, limit),
-    }
-
-
 async def shared_quota(rng, *, limit=100, clients=8, seconds=60):
     """Independent clients, each with a backlog, on one quota."""
-    server, traces = QuotaServer(rng, lambda _: limit), [Trace() for _ in range(clients)]
-    await asyncio.gather(
-        *(trace.batch(bide_stack(trace.watch(server)), 12, _until(seconds)) for trace in traces)
+    server = Server(Bucket(limit).fault, lambda: rng.uniform(0.018, 0.022))
+    batches = await asyncio.gather(
+        *(closed_loop(bide_guards(server.answer), _until(seconds), 12) for _ in range(clients))
     )
-    done = [sum(r.ok and r.finished < seconds for r in trace.requests) for trace in traces]
+    done = [sum(job.answered and job.finished < seconds for job in batch) for batch in batches]
     return {
         "quota used": sum(done) / (limit * seconds),
-        "calls refused": len(server.refused) / sum(len(trace.calls) for trace in traces),
+        "calls refused": server.errors / server.calls,
         "least share": min(done) / (limit * seconds / clients),
-        "jobs lost": _lost(*traces),
+        "jobs lost": sum(batch.lost() for batch in batches),
     }
 
 
@@ -81,7 +57,7 @@ async def worker_pool(rng, *, workers=(10, 40), phase=30, service=0.05, spread=0
     bulkhead, free_at, served = bide.AdaptiveBulkhead(max_wait=0), [], []
 
     @bulkhead
-    async def call():
+    async def call(key):
         arrived = now()
         worker = min(range(len(free_at)), key=free_at.__getitem__)
         work = rng.lognormvariate(math.log(service), spread)
@@ -95,7 +71,7 @@ async def worker_pool(rng, *, workers=(10, 40), phase=30, service=0.05, spread=0
         served.clear()
         capacity = count / (service * math.exp(spread**2 / 2))
         began = now()
-        await Trace().poisson(call, rng, 3 * capacity, number * phase)
+        await open_loop(rng, poisson(rng, 3 * capacity, number * phase, began), call)
         work, latencies = zip(*served, strict=True)
         figures[f"capacity used, {count} workers"] = sum(work) / (count * (now() - began))
         figures[f"median latency over unloaded, {count}"] = statistics.median(latencies) / service
@@ -107,7 +83,7 @@ async def llm_limits(rng, *, minutes=10, tokens_per_minute=200_000):
     rpm, tpm = bide.TokenBucket(1000, per=60), bide.TokenBucket(tokens_per_minute, per=60)
     policy, used, waits = bide.retrying(on=()), [], {4000: [], 400: []}
 
-    async def job():
+    async def job(key):
         reserved = 4000 if rng.random() < 0.8 else 400
         charge, arrived = tpm.take(reserved), now()
         async for attempt in policy.replace(limiter=[rpm, charge]):
@@ -118,7 +94,7 @@ async def llm_limits(rng, *, minutes=10, tokens_per_minute=200_000):
         charge.settle(actual)
         used.append(actual if now() < 60 * minutes else 0)
 
-    await Trace().batch(job, 100, _until(60 * minutes))
+    await closed_loop(job, _until(60 * minutes), 100)
     return {
         "token quota used": sum(used) / (tokens_per_minute * minutes),
         "wait of large over small": statistics.mean(waits[4000]) / statistics.mean(waits[400]),
@@ -148,3 +124,25 @@ async def contention(rng, *, jitter, clients=100):
 
     await asyncio.gather(*(update() for _ in range(clients)))
     return {"writes": writes}
+
+
+def _run(experiment, settings, seed):
+    return simulate(experiment, seed=seed, **settings)
+
+
+def report(seeds, quick, map=map):
+    rows = []
+    for experiment, settings in (
+        (shared_quota, {"seconds": 5} if quick else {}),
+        (healthy_breaker, {"calls": 1000} if quick else {}),
+        (worker_pool, {"phase": 1} if quick else {}),
+        (llm_limits, {"minutes": 1} if quick else {}),
+        *((contention, {"jitter": jitter}) for jitter in ("none", "full", "equal")),
+    ):
+        runs = list(map(functools.partial(_run, experiment, settings), seeds))
+        title = " ".join([experiment.__name__, *(f"{k}={v}" for k, v in settings.items())])
+        for name in runs[0]:
+            values = [run[name] for run in runs]
+            span = f"{min(values):.4g} to {max(values):.4g}"
+            rows.append([title, name, f"{statistics.fmean(values):.4g}", span])
+    print_table("Further experiments", ["Experiment", "Figure", "Mean", "Range"], rows)

@@ -1,21 +1,41 @@
-"""The parts that the simulations are made of."""
+"""Virtual time, the errors of a simulated server, and the callers that put load on it."""
 
 import asyncio
+import itertools
+import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from unittest import mock
 
 from bide import testing
 
-ROUND_TRIP = 0.02
+IN_TIME = 10  # seconds; a later answer is of no use to whoever asked
 
 
-class Unavailable(Exception):
-    pass
+class Refusal(Exception):
+    """An error response, with the attributes by which HTTP errors are recognised."""
 
+    def __init_subclass__(cls, status):
+        cls.status_code = status
 
-class Throttled(Exception):
     def __init__(self, retry_after=None):
-        self.retry_after = retry_after
+        self.headers = {"Retry-After": f"{math.ceil(retry_after)}"} if retry_after else {}
+
+
+class Unavailable(Refusal, status=503):
+    """The server did not handle the call."""
+
+
+class InternalError(Unavailable, status=500):
+    """The call failed, perhaps because of what it asked for."""
+
+
+class Throttled(Refusal, status=429):
+    """The server asks for fewer calls."""
+
+
+class SlowDown(Throttled, status=503):
+    """Throttling as nginx and S3 signal it."""
 
 
 def now():
@@ -23,85 +43,105 @@ def now():
 
 
 def simulate(scenario, *args, seed, **settings):
-    """Run a scenario on virtual time, with its own random numbers and everyone's jitter seeded."""
+    """Run `scenario(*args, rng, **settings)` on virtual time, with all jitter seeded."""
+
+    async def main():
+        clock = asyncio.get_running_loop().time
+        with mock.patch("time.monotonic", clock):  # the clock of the other libraries
+            return await scenario(*args, random.Random(f"world {seed}"), **settings)
+
     random.seed(f"peers {seed}")
     with testing.instant(seed=seed):
-        return testing.run(lambda: scenario(*args, random.Random(f"world {seed}"), **settings))
+        return testing.run(main)
 
 
-@dataclass
+@dataclass(slots=True)
 class Request:
     arrived: float
-    finished: float
-    ok: bool
+    key: int
+    finished: float = math.inf
+    answered: bool = False
 
+    @property
+    def latency(self):
+        return self.finished - self.arrived
 
-@dataclass
-class Trace:
-    """What the server received, and what the callers got."""
+    @property
+    def good(self):
+        return self.answered and self.latency <= IN_TIME
 
-    calls: list[float] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)
-    figures: dict[str, float] = field(default_factory=dict)
-
-    def watch(self, server):
-        async def call():
-            self.calls.append(now())
-            await server()
-
-        return call
-
-    async def request(self, client):
-        arrived, ok = now(), True
+    async def send(self, call):
         try:
-            await client()
+            await call(self.key)
         except Exception:
-            ok = False
-        self.requests.append(Request(arrived, now(), ok))
-
-    async def poisson(self, client, rng, rate, seconds, stop=lambda: False):
-        # Drawn in advance, so that every stack meets the same arrivals.
-        gaps = [rng.expovariate(rate) for _ in range(round(rate * seconds * 1.5) + 50)]
-        async with asyncio.TaskGroup() as group:
-            for gap in gaps:
-                await asyncio.sleep(gap)
-                if now() >= seconds or stop():
-                    break
-                group.create_task(self.request(client))
-
-    async def batch(self, client, tasks, jobs):
-        """Run `jobs`, an iterator that the tasks share."""
-
-        async def work():
-            for _ in jobs:
-                await self.request(client)
-
-        await asyncio.gather(*(work() for _ in range(tasks)))
-
-    def success_rate(self, after=0.0):
-        outcomes = [request.ok for request in self.requests if request.arrived >= after]
-        return sum(outcomes) / len(outcomes)
+            self.answered = False
+        else:
+            self.answered = True
+        self.finished = now()
 
 
-class QuotaServer:
-    """Admits `rate(t)` calls a second with a burst, and refuses the rest."""
+class Requests(list):
+    """What the callers got."""
 
-    def __init__(self, rng, rate, burst=10, retry_after=None):
-        self.accepted, self.refused = [], []
-        self._rng, self._rate, self._burst, self._retry_after = rng, rate, burst, retry_after
-        self._tokens, self._filled_at = burst, 0.0
+    def where(self, test):
+        return Requests(filter(test, self))
 
-    async def __call__(self):
-        await asyncio.sleep(ROUND_TRIP * self._rng.uniform(0.45, 0.55))
-        earned = (now() - self._filled_at) * self._rate(now())
-        self._tokens, self._filled_at = min(self._burst, self._tokens + earned), now()
-        admitted = self._tokens >= 1
-        self._tokens -= admitted
-        (self.accepted if admitted else self.refused).append(now())
-        await asyncio.sleep(ROUND_TRIP * self._rng.uniform(0.45, 0.55))
-        if not admitted:
-            raise Throttled(self._retry_after)
+    def since(self, start):
+        return self.where(lambda request: request.arrived >= start)
+
+    def success(self):
+        return 100 * sum(request.good for request in self) / len(self) if self else 100.0
+
+    def lost(self):
+        return sum(not request.answered for request in self)
+
+    def latency(self, quantile):
+        """A request that never ended counts as 99 s."""
+        ordered = sorted(request.latency for request in self)
+        return min(99, ordered[int(quantile * len(ordered))]) if ordered else 0.0
+
+    def served_between(self, start, end):
+        return self.where(lambda request: request.good and start <= request.finished < end)
+
+    def recovery(self, back_at):
+        """How long after `back_at` the last request arrived that was not good."""
+        return max([0.0, *(request.arrived - back_at for request in self if not request.good)])
 
 
-def quantile(values, share):
-    return sorted(values)[min(len(values) - 1, int(share * len(values)))]
+def poisson(rng, rate, end, start=0.0):
+    """Random times of arrival. They are drawn in advance, so every library meets the same."""
+    times = itertools.accumulate(iter(lambda: rng.expovariate(rate), None), initial=start)
+    return list(itertools.takewhile(lambda time: time < end, times))
+
+
+async def open_loop(rng, times, *calls, keys=1, grace=IN_TIME):
+    """Start a request at each time, whatever became of the earlier ones, through one of `calls`.
+
+    Requests that still run `grace` seconds after the last arrival are cancelled, and have failed.
+    """
+    requests = Requests(Request(time, rng.randrange(keys)) for time in times)
+    routes = rng.choices(calls, k=len(requests))
+    try:
+        async with asyncio.timeout_at(times[-1] + grace), asyncio.TaskGroup() as group:
+            for request, call in zip(requests, routes, strict=True):
+                if request.arrived > now():
+                    await asyncio.sleep(request.arrived - now())
+                group.create_task(request.send(call))
+    except TimeoutError:
+        pass
+    return requests
+
+
+async def closed_loop(call, keys, tasks):
+    """Run a job for each key. A task takes another job when its last one returns or raises."""
+    requests, backlog = Requests(), iter(keys)
+
+    async def work():
+        for key in backlog:
+            requests.append(request := Request(now(), key))
+            await request.send(call)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(tasks):
+            group.create_task(work())
+    return requests
