@@ -6,7 +6,7 @@ from .catalogue import EVERYDAY
 from .clients import PEERS, TITLES
 
 ON_TARGET, MISSED, INK = "#1f6fb2", "#f6d5bd", "#24292f"
-LABELS, TOP, PITCH, ROW, GAP, SCORE = 122, 44, 8, 22, 6, 34  # in pixels
+LABELS, TOP, PITCH, ROW, GAP, SCORE = 128, 44, 8, 22, 6, 34  # in pixels
 
 
 def _text(x, y, words, extra=""):
