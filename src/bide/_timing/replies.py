@@ -78,7 +78,7 @@ def _follow(source: object, paths: str) -> Iterator[Any]:
     for path in _steps(paths):
         value: Any = source
         for name, is_call in path:
-            value = value.get(name) if type(value) is dict else getattr(value, name, None)
+            value = getattr(value, name, value.get(name) if isinstance(value, dict) else None)
             if value is not None and is_call:
                 method, value = value, None
                 with contextlib.suppress(OSError, ValueError):  # a body that is cut, or closed
@@ -133,7 +133,7 @@ class Reply:
 
     def body_rule(self) -> tuple[Meaning | None, float | None]:
         """What the body means, and the wait that goes with it."""
-        rules = BODIES.get(self.status or 0, ())
+        rules = BODIES.get(self.status or next(iter(self.codes), ""), ())
         return next(((rule[1], rule[2]) for rule in rules if rule[0] in self.body), (None, None))
 
     def meaning(self) -> Meaning | None:

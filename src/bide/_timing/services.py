@@ -71,9 +71,9 @@ _ANTHROPIC_SPENT = """
     linked_organization_spend_limit_reached
 """
 
-# What only the body tells, whichever client fetched it: by status, a lower-case text in the body's
-# start, its meaning, and the seconds to wait if the reply names none.
-BODIES: dict[int, list[tuple[str, Meaning, float | None]]] = {
+# What only the body tells, whichever client fetched it: by status or gRPC code, a lower-case text
+# in the body's start, its meaning, and the seconds to wait if the reply names none.
+BODIES: dict[int | str, list[tuple[str, Meaning, float | None]]] = {
     400: [("credit balance is too low", SPENT, None)],  # Anthropic
     403: [
         ("secondary rate limit", THROTTLED, 60),  # GitHub
@@ -84,6 +84,11 @@ BODIES: dict[int, list[tuple[str, Meaning, float | None]]] = {
         ("secondary rate limit", THROTTLED, 60),
         *[(f'"{code}"', SPENT, None) for code in (_OPENAI_SPENT + _ANTHROPIC_SPENT).split()],
     ],
+    "RESOURCE_EXHAUSTED": [
+        ("larger than max", PERMANENT, None),
+        ("metadata size exceeds", PERMANENT, None),
+    ],
+    "UNAVAILABLE": [("certificate_verify_failed", PERMANENT, None)],
 }
 
 ANY_CLIENT = Service()
@@ -194,6 +199,7 @@ SERVICES = (
     Service(
         errors="grpc.RpcError",
         headers="trailing_metadata()",
+        body="details()",
         codes="code().name",
         words={THROTTLED: "RESOURCE_EXHAUSTED", OUTAGE: "UNAVAILABLE DEADLINE_EXCEEDED"},
     ),
