@@ -9,7 +9,7 @@ for module in ("redis", "valkey", "coredis"):
 import redis  # noqa: E402
 
 from .fleet import RUNTIMES, Fleet, connect  # noqa: E402
-from .server import INSTALLED, redis_server  # noqa: E402
+from .server import INSTALLED, redis_cluster, redis_server  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,6 +22,12 @@ def _needs_redis_server():
 def server():
     with redis_server() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with redis_cluster() as servers:
+        yield servers
 
 
 @pytest.fixture

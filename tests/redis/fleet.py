@@ -24,6 +24,13 @@ CLIENTS = {
     "coredis": coredis.Redis,
     "coredis-trio": coredis.Redis,
 }
+CLUSTER_CLIENTS = {
+    "redis": redis.asyncio.RedisCluster,
+    "redis-blocking": redis.RedisCluster,
+    "valkey": valkey.asyncio.ValkeyCluster,
+    "valkey-blocking": valkey.ValkeyCluster,
+    "coredis-trio": coredis.RedisCluster,
+}
 # One of each runtime.
 RUNTIMES = ["redis", "redis-blocking", "coredis-trio"]
 # So that a busy machine is not taken for an outage.
@@ -42,6 +49,10 @@ async def opened(client):
 
 def connect(kind, server, **options):
     return opened(CLIENTS[kind].from_url(server.url, **options))
+
+
+def connect_to_cluster(kind, servers, **options):
+    return opened(CLUSTER_CLIENTS[kind](host="127.0.0.1", port=servers[0].port, **options))
 
 
 async def until(condition):
@@ -141,6 +152,23 @@ class Fleet:
             for guard in guards:
                 group.start_soon(call, guard)
         return sorted(times)
+
+
+async def gather(function, items):
+    """Await `function(item)` for all the items at once, and return the results in order."""
+    results = [None] * len(items)
+
+    async def run(index):
+        results[index] = await function(items[index])
+
+    async with anyio.create_task_group() as group:
+        for index in range(len(items)):
+            group.start_soon(run, index)
+    return results
+
+
+def channel_of(guard):
+    return guard._channel
 
 
 def scripts_run(admin):

@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 import time
 
+import redis
+
 INSTALLED = shutil.which("redis-server") is not None
 
 
@@ -65,3 +67,24 @@ def redis_server(*options):
             yield server
         finally:
             server.kill()
+
+
+@contextlib.contextmanager
+def redis_cluster(size=3):
+    """Yield the running `Server`s of a Cluster, which hold equal parts of the slots in order."""
+    with contextlib.ExitStack() as stack:
+        servers, nodes, share = [], [], -(-16384 // size)
+        for index in range(size):
+            bus = free_port()
+            options = ("--cluster-enabled", "yes", "--cluster-port", str(bus))
+            options += ("--cluster-announce-ip", "127.0.0.1")
+            servers.append(server := stack.enter_context(redis_server(*options)))
+            nodes.append(node := stack.enter_context(redis.Redis.from_url(server.url)))
+            last = min(16384, (index + 1) * share) - 1
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", index * share, last)
+            for earlier in nodes[:-1]:
+                earlier.execute_command("CLUSTER", "MEET", "127.0.0.1", server.port, bus)
+        wait_until(lambda: all(node.cluster("info")["cluster_state"] == "ok" for node in nodes))
+        for node in nodes:
+            node.connection_pool.disconnect()
+        yield servers

@@ -8,7 +8,7 @@ import pytest
 import bide
 from tests.cancellation.harness import MODES, sweep
 
-from .fleet import Fleet, connect, until
+from .fleet import Fleet, channel_of, connect, until
 from .test_contract import HOUR
 
 
@@ -72,7 +72,7 @@ async def policy_releases_everything(trial, fleet):
 
 async def is_at_rest(guard):
     await anyio.lowlevel.checkpoint()
-    await until(lambda: guard._link._worker is None)
+    await until(lambda: channel_of(guard).link.worker is None)
     assert guard.statistics().waiting == 0
     assert not guard._blocks
 
@@ -95,9 +95,11 @@ def test_sweep(server, scenario, backend, way):
 
 
 @pytest.mark.parametrize("kind", ["redis-blocking"])
-@pytest.mark.parametrize("point", ["bide.redis._link.Link.ask", "bide.redis._waiting.Wait.park"])
+@pytest.mark.parametrize(
+    "point", ["bide.redis._channel.Channel.ask", "bide.redis._waiting.Wait.park"]
+)
 async def test_keyboard_interrupt_gives_everything_back(fleet, admin, monkeypatch, point):
-    async def interrupt(*args):
+    async def interrupt(*args, **options):
         raise KeyboardInterrupt
 
     bucket, bulkhead = fleet.bucket(1, HOUR), fleet.bulkhead(2)

@@ -32,6 +32,12 @@ def about(seconds):
     return pytest.approx(seconds, abs=10)
 
 
+async def until_told(fleet, bucket, seconds):
+    with anyio.fail_after(10):
+        while await rejection(fleet, bucket) != about(seconds):
+            await anyio.sleep(0.005)
+
+
 async def test_bucket_admits_its_burst_and_says_when_to_return(fleet, events):
     bucket = fleet.bucket(1, timedelta(hours=1), burst=3, max_wait=60)
     assert [await fleet.do(bucket.try_acquire) for _ in range(4)] == [True, True, True, False]

@@ -10,7 +10,7 @@ import bide
 from bide.redis import StoreError
 from bide.redis._port import Port
 
-from .fleet import CLIENTS, Fleet, connect, opened, until
+from .fleet import CLIENTS, Fleet, channel_of, connect, opened, until
 from .server import redis_server
 from .test_contract import HOUR, about, rejection
 from .test_sharing import once
@@ -30,13 +30,13 @@ def quick_retries(monkeypatch):
 @pytest.fixture
 def batches(monkeypatch):
     sent, run = [], Port.run
-    monkeypatch.setattr(Port, "run", lambda *args: sent.append(args) or run(*args))
+    monkeypatch.setattr(Port, "run", lambda *args: sent.extend(args[1]) or run(*args))
     return sent
 
 
 async def until_idle(guard):
     """Let round trips that were given up on end, so that the client can be closed."""
-    await until(lambda: not guard._link.health.overdue)
+    await until(lambda: not channel_of(guard).link.health.overdue)
 
 
 @pytest.mark.parametrize("kind", CLIENTS)
@@ -89,7 +89,7 @@ async def test_frozen_store_is_tried_once_for_all_guards_and_calls(
     server.freeze()
     for _ in range(10):
         await fleet.call(policy)
-    assert sum(script.kind != "bulkhead" for _, script, *_ in batches) == 1
+    assert sum(call.script.kind != "bulkhead" for call in batches) == 1
     assert len(batches) < 5  # leases are renewed in the background
     server.thaw()
     await until_idle(breaker)
@@ -101,7 +101,7 @@ async def test_exit_from_several_guards_waits_for_one_timeout(fleet, server):
 
     async def freeze():
         server.freeze()
-        breaker._link._timeout = 0.05
+        channel_of(breaker).timeout = 0.05
         raise OSError
 
     began = time.monotonic()
@@ -247,12 +247,12 @@ async def test_releases_that_were_lost_are_made_good(fleet, admin, quick_retries
 @once
 async def test_cancelled_call_that_ends_an_outage_leaves_no_lease(fleet, admin, quick_retries):
     bulkhead = fleet.bulkhead(1)
-    bulkhead._link.health.failed(None, "ConnectionError")
+    channel_of(bulkhead).link.health.failed(None, "ConnectionError")
     await anyio.sleep(0.03)
     with anyio.move_on_after(1e-6):
         async with bulkhead:
             await anyio.sleep_forever()
-    await until(lambda: bulkhead._link._worker is None)
+    await until(lambda: channel_of(bulkhead).link.worker is None)
     assert not admin.keys("*:claims")
 
 

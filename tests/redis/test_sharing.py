@@ -11,7 +11,7 @@ import pytest
 import bide
 
 from .fleet import scripts_run, until
-from .test_contract import HOUR, Throttled, about, rejection
+from .test_contract import HOUR, Throttled, about, rejection, until_told
 
 # Where the runtime makes no difference.
 once = pytest.mark.parametrize("kind", ["redis"])
@@ -47,7 +47,7 @@ async def test_member_with_a_new_rate_overrides_set_rate(fleet):
 
 @once
 async def test_sleeping_waiter_hears_of_a_pause(fleet, monkeypatch):
-    monkeypatch.setattr("bide.redis._bucket._NEWS_LIFE", 0.1)
+    monkeypatch.setattr("bide.redis._bucket.RENEW_EVERY", 0.1)
     bucket = fleet.bucket(1, 0.7, max_wait=50)
     await bucket.acquire()
     async with anyio.create_task_group() as group:
@@ -92,6 +92,7 @@ async def test_requests_behind_a_backlog_travel_together(fleet, admin, monkeypat
 @once
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1), (1, 0, 2)])
 async def test_cancelled_waiters_leave_gaps_that_are_reused_or_closed(fleet, order, monkeypatch):
+    """Waiters move up into a gap at the front, and a newcomer is offered one behind them."""
     monkeypatch.setattr("bide.redis._bucket._LONGEST_HOLD", 0)
     bucket, other = fleet.bucket(1, HOUR), fleet.bucket(1, HOUR, max_wait=0)
     scopes, ended = [anyio.CancelScope() for _ in order], []
@@ -106,10 +107,10 @@ async def test_cancelled_waiters_leave_gaps_that_are_reused_or_closed(fleet, ord
         for count, scope in enumerate(scopes):
             group.start_soon(wait, scope)
             await until(lambda count=count: bucket.statistics().waiting > count)
-        for count, index in enumerate(order, 1):
+        for index, expected in zip(order, (2 if order[0] == 1 else 3, 2, 1), strict=True):
             scopes[index].cancel()
             await until(lambda index=index: scopes[index] in ended)
-            assert await rejection(fleet, other) == about((1 + min(order[:count])) * HOUR)
+            await until_told(fleet, other, expected * HOUR)
     assert other.statistics().tokens == pytest.approx(0, abs=0.01)
 
 

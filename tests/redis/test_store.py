@@ -1,22 +1,16 @@
 """Clients, arguments, and what is stored."""
 
-import contextlib
 import functools
 
 import anyio
-import coredis
 import pytest
 import redis
-import redis.asyncio
-import valkey
-import valkey.asyncio
 
 import bide
 import bide.redis
 from bide.redis._port import Port
 
-from .fleet import CLIENTS, Fleet, connect, opened, until
-from .server import free_port, redis_server, wait_until
+from .fleet import CLIENTS, CLUSTER_CLIENTS, Fleet, channel_of, connect, connect_to_cluster, until
 from .test_contract import HOUR, about, rejection
 from .test_sharing import once
 
@@ -40,37 +34,16 @@ async def test_every_client(kind, server, decode):
         await exercise(Fleet(client))
 
 
-@once
-async def test_cluster(coredis_leftovers, kind):
-    async with contextlib.AsyncExitStack() as stack:
-        nodes = []
-        for index in range(3):
-            bus = free_port()
-            options = ("--cluster-enabled", "yes", "--cluster-port", str(bus))
-            options += ("--cluster-announce-ip", "127.0.0.1")
-            server = stack.enter_context(redis_server(*options))
-            nodes.append(node := stack.enter_context(redis.Redis.from_url(server.url)))
-            last = min(16383, (index + 1) * 5462 - 1)
-            node.execute_command("CLUSTER", "ADDSLOTSRANGE", index * 5462, last)
-            for earlier in nodes[:-1]:
-                earlier.execute_command("CLUSTER", "MEET", "127.0.0.1", server.port, bus)
-        wait_until(lambda: all(node.cluster("info")["cluster_state"] == "ok" for node in nodes))
-
-        for index, make in enumerate(
-            [
-                redis.RedisCluster,
-                redis.asyncio.RedisCluster,
-                valkey.ValkeyCluster,
-                valkey.asyncio.ValkeyCluster,
-                coredis.RedisCluster,
-            ]
-        ):
-            async with opened(make(host="127.0.0.1", port=server.port)) as client:
-                fleet = Fleet(client)
-                for key in AWKWARD_KEYS:
-                    fleet.key = f"{key}{index}"
-                    await exercise(fleet)
-        assert all(node.dbsize() for node in nodes)
+@pytest.mark.parametrize("kind", CLUSTER_CLIENTS)
+async def test_cluster(coredis_leftovers, kind, cluster):
+    async with connect_to_cluster(kind, cluster) as client:
+        fleet = Fleet(client)
+        for key in AWKWARD_KEYS:
+            fleet.key = f"{key}{kind}"
+            await exercise(fleet)
+    for server in cluster:
+        with redis.Redis.from_url(server.url) as node:
+            assert node.dbsize()
 
 
 @once
@@ -85,7 +58,7 @@ async def test_constructing_writes_nothing_and_every_key_expires(fleet, admin):
         with anyio.CancelScope() as first:
             group.start_soon(cancel_behind, bucket, first)
             await bucket.acquire()
-        assert len(keys()) == 12
+        assert len(keys()) == 14
         assert all(admin.pttl(key) > 0 for key in keys())
         group.cancel_scope.cancel()
 
@@ -144,7 +117,7 @@ async def test_format_1_is_understood(fleet, admin):
     bucket = fleet.bucket(2, burst=2, max_wait=0)
     assert await rejection(fleet, bucket) == about(400)
     assert await rejection(fleet, bucket.take(2)) == about(1200)
-    assert bucket._link.fleet == 2
+    assert channel_of(bucket).fleet == 2
 
     breaker = {"period": 7, "reopens_at": now + 500, "closed_at": 0, "rung": 1, "open_for": 600}
     admin.hset("bide:1:{breaker:pinned}:state", mapping=breaker | {"successes": 0})

@@ -14,8 +14,8 @@ from .._match import On
 from .._runtime import Runtime
 from .._runtime.lock import LOCK
 from .._timing.backoff import Backoff
+from ._channel import STORE_TIMEOUT, Channel, OnStoreError, Operation, Reply, Request
 from ._health import RETRY_INTERVAL
-from ._link import STORE_TIMEOUT, Link, OnStoreError, Operation, Reply, Request
 from ._port import Script
 from ._waiting import Wait
 
@@ -77,7 +77,7 @@ class CircuitBreaker(local.CircuitBreaker):
         on_store_error: OnStoreError = "local",
         store_timeout: Duration = STORE_TIMEOUT,
     ) -> None:
-        self._link = Link(self, client, _SCRIPT, key, on_store_error, store_timeout)
+        self._channel = Channel(self, client, _SCRIPT, key, on_store_error, store_timeout)
         self._period = 0  # the fleet's, as last heard of
         self._fleet_probes = 0
         self._heard_at = -math.inf
@@ -104,15 +104,15 @@ class CircuitBreaker(local.CircuitBreaker):
 
     def force_open(self) -> Any:
         """Reject every call in the fleet until `reset()`. Return whether Redis heard of it."""
-        request = self._link.add(("force_open",))
+        request = self._channel.add(("force_open",))
         super().force_open()
-        return self._link.command(request)
+        return self._channel.command(request)
 
     def reset(self) -> Any:
         """Close the fleet's breaker. Return whether Redis heard of it."""
-        request = self._link.add(("reset",))
+        request = self._channel.add(("reset",))
         super().reset()
-        return self._link.command(request)
+        return self._channel.command(request)
 
     def _now(self) -> float:
         return monotonic()
@@ -123,17 +123,17 @@ class CircuitBreaker(local.CircuitBreaker):
         return self._circuit.state is CLOSED and monotonic() - self._heard_at < _REFRESH_AFTER
 
     def _try_enter(self, runtime: Runtime) -> Ticket | None:
-        self._link.check_form(runtime)
+        self._channel.check_form(runtime.is_async)
         return super()._try_enter(runtime) if self._is_passable() else None
 
     async def _pass(self, runtime: Runtime, cost: int, patience: float, max_wait: float) -> Ticket:
-        link = self._link
-        link.check_form(runtime)
+        channel = self._channel
+        channel.check_form(runtime.is_async)
         wait = Wait(self, runtime, patience, max_wait)
         has_store = await self._catch_up(runtime)
         while True:
-            if not has_store and link.on_store_error != "local":
-                if link.on_store_error == "deny" and not self._shadow:
+            if not has_store and channel.on_store_error != "local":
+                if channel.on_store_error == "deny" and not self._shadow:
                     raise super(local.CircuitBreaker, self)._rejection(RETRY_INTERVAL)
                 return Permit(None, monotonic())
             with LOCK:
@@ -154,7 +154,7 @@ class CircuitBreaker(local.CircuitBreaker):
                 has_store = await self._catch_up(runtime)
             elif ticket is None:
                 ticket = await self._ask_to_probe(runtime)
-                has_store = not link.health.is_down
+                has_store = not channel.is_down
             if ticket is not None:
                 return await self._admitted(wait, ticket)
 
@@ -181,29 +181,29 @@ class CircuitBreaker(local.CircuitBreaker):
 
     async def _catch_up(self, runtime: Runtime) -> bool:
         """See that the news is recent enough, and return whether the store is available."""
-        link, now = self._link, monotonic()
+        channel, now = self._channel, monotonic()
         age = now - self._heard_at
-        if age < _REFRESH_AFTER and not link.health.is_down:
+        if age < _REFRESH_AFTER and not channel.is_down:
             return True
-        if not link.may_try():
+        if not channel.may_try():
             return False
         with LOCK:
             if self._refresh is None or self._refresh.done:
-                self._refresh = link.add(("look",))
+                self._refresh = channel.add(("look",))
             request = self._refresh
-            request.is_spare = goes_on = age < _NEWS_LIFE and not link.health.is_down
+            goes_on = age < _NEWS_LIFE and not channel.is_down
         if goes_on:
-            link.flush()
+            channel.flush()
             return True
-        return await link.ask(runtime, request) is not None
+        return await channel.ask(runtime, request) is not None
 
     async def _ask_to_probe(self, runtime: Runtime) -> _Probe | None:
-        link, probe = self._link, _Probe(None, monotonic())
+        channel, probe = self._channel, _Probe(None, monotonic())
         with LOCK:
             probe.number, probe.shared_period = next(self._numbers), 0
-            request = link.add(("probe", probe.number), functools.partial(self._leased, probe))
+            request = channel.add(("probe", probe.number), functools.partial(self._leased, probe))
         try:
-            await link.ask(runtime, request)
+            await channel.ask(runtime, request)
         except BaseException:
             with LOCK:
                 request.on_reply = None
@@ -226,7 +226,7 @@ class CircuitBreaker(local.CircuitBreaker):
     def _exit(self, ticket: Ticket, verdict: Verdict) -> Pending:
         if ticket is self._spotless and verdict is SUCCESS:
             return super()._exit(ticket, verdict)
-        link, request = self._link, None
+        channel, request = self._channel, None
         with LOCK:
             now, circuit = monotonic(), self._circuit
             permit = Permit(ticket, now) if type(ticket) is Period else ticket
@@ -234,13 +234,15 @@ class CircuitBreaker(local.CircuitBreaker):
             circuit.record(now, permit, verdict.failed if counts else None)
             self._refresh_shortcuts()
             if has_tripped := counts and circuit.state is OPEN:
-                request = link.tell(self._opening(now))
+                request = channel.tell(self._opening(now))
             if type(permit) is _Probe:
                 self._leases.discard(permit.number)
                 succeeded = counts and not has_tripped
-                request = link.tell(("end_probe", permit.number, permit.shared_period, succeeded))
+                request = channel.tell(
+                    ("end_probe", permit.number, permit.shared_period, succeeded)
+                )
             self._wake_heads()
-        pending = link.deliver(request)
+        pending = channel.deliver(request)
         self._announce()
         return pending
 
@@ -267,7 +269,7 @@ class CircuitBreaker(local.CircuitBreaker):
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._link.restart()
+        self._channel.restart()
         self._refresh = None
         self._leases.clear()
         self._waiters.clear()
@@ -275,7 +277,7 @@ class CircuitBreaker(local.CircuitBreaker):
     def _describe(self) -> str:
         return f"{super()._describe()}, on Redis"
 
-    def _settings(self, *, after_loss: bool) -> dict[str, Any]:
+    def settings(self, *, after_loss: bool) -> dict[str, Any]:
         rules = self._circuit.rules
         settings: dict[str, Any] = {"probes": rules.probes, "successes": rules.successes}
         settings["probe_timeout"] = min(rules.probe_timeout, 1e9)
@@ -283,13 +285,13 @@ class CircuitBreaker(local.CircuitBreaker):
             settings["known"] = [*self._leases]
         return settings
 
-    def _hear(self, news: Reply, at: float) -> None:
-        period, is_open, reopens_in, closed_for, rung, open_for, probes = news
+    def apply_state(self, state: Reply, at: float) -> None:
+        period, is_open, reopens_in, closed_for, rung, open_for, probes = state
         circuit, is_new = self._circuit, period != self._period
         if probes < self._fleet_probes:
             self._wake_heads()
         self._heard_at, self._fleet_probes = at, probes
-        if any(request.operation[0] in _DECISIONS for request in self._link.queue):
+        if any(request.operation[0] in _DECISIONS for request in self._channel.queue):
             return  # the news is older than a decision made here
         self._period = period
         if is_open:
@@ -298,16 +300,22 @@ class CircuitBreaker(local.CircuitBreaker):
                 circuit.open(at, reopens_at - at)
                 self._wake_heads()
             elif circuit.reopens_at == math.inf > reopens_at:
-                self._link.add(self._opening(at))
+                self._channel.add(self._opening(at))
             else:
                 circuit.reopens_at = reopens_at
         elif is_new and period:
             circuit.close(at - closed_for)
         elif circuit.state is not CLOSED:
-            self._link.add(self._opening(at))  # the store never heard of it, or has forgotten
+            self._channel.add(self._opening(at))  # the store never heard of it, or has forgotten
         if is_new and period:
             circuit.open_for.rung, circuit.open_for.latest = rung, open_for
         self._refresh_shortcuts()
 
-    def _contact_every(self) -> float:
-        return math.inf
+    def lose_store(self, mistake: BaseException | None) -> None:
+        pass
+
+    def announce(self) -> None:
+        self._announce()
+
+    def duty(self) -> None:
+        return None

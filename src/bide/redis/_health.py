@@ -1,8 +1,6 @@
-"""Whether a store is worth asking. Guards on one client share this, and so one timeout."""
+"""Whether a server is worth asking. All the guards that use one link share this."""
 
 import logging
-import os
-import weakref
 from time import monotonic
 
 from .._runtime.lock import LOCK
@@ -18,26 +16,29 @@ _SLOW_RETRY_INTERVAL = 30.0
 class Health:
     def __init__(self) -> None:
         self.is_down = False
-        self.outages = 0
-        self.overdue: dict[object, object] = {}  # keeps their tasks alive, too
-        # redis-py retries a wrong password for seconds, so that news can come during an "outage".
+        self.overdue: set[object] = set()  # the workers of those round trips
+        # redis-py retries a wrong password for seconds, so that error can come during an "outage".
         self.login_error: BaseException | None = None
         self._tried_at = 0.0
+
+    def next_try(self) -> float:
+        if not self.is_down:
+            return 0.0
+        is_slow = len(self.overdue) >= _MOST_OVERDUE
+        return self._tried_at + (_SLOW_RETRY_INTERVAL if is_slow else RETRY_INTERVAL)
 
     def may_try(self) -> bool:
         """Whether to ask the store now. In an outage, a yes uses up the turn."""
         if not self.is_down:
             return True
-        interval = RETRY_INTERVAL if len(self.overdue) < _MOST_OVERDUE else _SLOW_RETRY_INTERVAL
         with LOCK:
-            if due := monotonic() - self._tried_at >= interval:
+            if due := monotonic() >= self.next_try():
                 self._tried_at = monotonic()
         return due
 
     def failed(self, name: str | None, cause: str) -> None:
         with LOCK:
             was_down, self.is_down, self._tried_at = self.is_down, True, monotonic()
-            self.outages += not was_down
         if not was_down:
             message = "Redis is unavailable (%(error_type)s); on_store_error applies"
             log(logging.WARNING, name, message, error_type=cause)
@@ -52,20 +53,3 @@ class Health:
 def log(level: int, name: str | None, message: str, **fields: object) -> None:
     if report.logger.hasHandlers():  # or logging would print to stderr
         report.log(level, name, message, **fields)
-
-
-_by_client: "weakref.WeakKeyDictionary[object, Health]" = weakref.WeakKeyDictionary()
-
-
-def health_of(client: object) -> Health:
-    with LOCK:
-        return _by_client.setdefault(client, Health())
-
-
-def _forget_overdue() -> None:
-    for health in _by_client.values():
-        health.overdue.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_overdue)

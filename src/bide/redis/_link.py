@@ -1,382 +1,267 @@
-"""One guard's line to the store.
+"""The one line to a server that all the guards on a client share.
 
-- Callers queue operations. A worker, which is a task or a thread, sends all that are queued as one
-  batch, and has one batch out at a time. It exists only while there is work.
-- Callers never touch the client. So they can stop waiting for a frozen store even in blocking
+- A worker, which is a task or a thread, sends the guards' batches in one round trip of bounded
+  size, and has one round trip out at a time. It exists only while there is work.
+- Callers never touch the client. So they can stop waiting for a frozen server even in blocking
   code, and a cancellation cannot lose a reply: what it granted is handed back.
-- Batches are numbered, and the store keeps its last reply to each link. That makes it safe for a
-  client to send one twice.
+- A watchdog times the round trip that is out. So a silent server is an outage, and a long queue
+  in front of a healthy one is not.
 """
 
 import functools
-import json
-import logging
 import math
-import secrets
-import sys
-from collections.abc import Callable
+import os
+import weakref
+from collections import OrderedDict
 from time import monotonic
-from typing import Any, Literal, Protocol, TypeAlias, get_args
+from typing import TYPE_CHECKING
 
-import anyio
-
-from .._args import Duration, duration
-from .._errors import MisuseError
-from .._guards.base import Pending
-from .._runtime import BLOCKING, Parker, Runtime, async_runtime, loop_thread, run_blocking
+from .._runtime import Parker, Runtime
 from .._runtime.lock import LOCK
-from ._health import Health, health_of, log
-from ._port import Port, Script, StoreError, find_mistake, is_about_login
+from ._health import Health
+from ._port import Port, Result, find_mistake, is_about_login
+from ._timetable import Timetable
 
-FORMAT = 1
-STORE_TIMEOUT = 0.2
+if TYPE_CHECKING:
+    from ._channel import Batch, Channel
 
-OnStoreError: TypeAlias = Literal["local", "allow", "deny"]
-Operation: TypeAlias = tuple[Any, ...]  # the name of a Lua function, and its arguments
-Reply: TypeAlias = list[Any]
-OnReply: TypeAlias = Callable[[Reply], object]
-
-# The timeout is counted in slices, so that time for which this process was stalled does not count.
+# These keep a round trip to a few milliseconds of the server's time.
+GUARDS_PER_TRIP = 100
+OPERATIONS_PER_TRIP = 250
+# The timeout is counted in slices. One that ends late shows that this process was too busy to
+# read a reply, and counts for only a part of its length.
 _SLICES = 4
+_LATE_SLICE_WEIGHT = 0.25
 # Starting a thread costs as much as a round trip, so an idle one waits this long for more work.
 _THREAD_LINGERS = 1.0
 
 
-class Owner(Protocol):
-    """The guard, as its link sees it. All but `_announce` are called under the lock."""
-
-    name: str | None
-
-    def _settings(self, *, after_loss: bool) -> dict[str, Any]:
-        """What the script is told with each batch. `after_loss`: some operation went missing."""
-
-    def _hear(self, news: Reply, at: float) -> None:
-        """Take in the shared state as it was at `at`, on this process's clock."""
-
-    def _announce(self) -> None:
-        """Report what `_hear` changed."""
-
-    def _contact_every(self) -> float:
-        """The most seconds between two batches, even if there is nothing to send."""
-
-
-class Request:
-    """An operation on its way. Once it is done, `reply` is None if it did not get through."""
-
-    __slots__ = (
-        "done",
-        "is_spare",
-        "mistake",
-        "on_reply",
-        "operation",
-        "outages",
-        "parkers",
-        "reply",
-    )
-
-    def __init__(self, operation: Operation, on_reply: OnReply | None, outages: int) -> None:
-        self.operation = operation
-        self.outages = outages  # how many there had been when it was made
-        self.on_reply = on_reply  # called under the lock
-        self.done = False
-        self.is_spare = False  # whether its caller has gone on, and loses nothing without it
-        self.reply: Reply | None = None
-        self.mistake: BaseException | None = None
-        self.parkers: list[Parker] = []
-
-
 class _Worker:
-    def __init__(self, loop: object) -> None:
+    def __init__(self, runtime: Runtime, loop: object) -> None:
+        self.runtime = runtime
         self.loop = loop
-        self.handle: object = None
-        self.batch: list[Request] = []
-        self.is_sending = False
+        self.trip: list[Batch] = []  # the round trip that is out
+        self.sent_at = math.inf  # of that one; infinity while idle
         self.idle: Parker | None = None
+        self.watchdog: Parker | None = None
+        self.watched_timeout = math.inf  # infinity while there is no watchdog
+        self.tasks: dict[str, object] = {}  # asyncio keeps only weak references to them
+
+    def wake(self) -> None:
+        for parker in (self.idle, self.watchdog):
+            if parker is not None:
+                parker.wake()
 
 
 class Link:
-    def __init__(
-        self,
-        owner: Owner,
-        client: object,
-        script: Script,
-        key: str,
-        on_store_error: OnStoreError,
-        store_timeout: Duration,
-    ) -> None:
-        self._port = Port(client)
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {key!r}")
-        if not key:
-            raise ValueError("key must not be empty")
-        if on_store_error not in get_args(OnStoreError):
-            raise ValueError(
-                f"on_store_error must be 'local', 'allow' or 'deny', not {on_store_error!r}"
-            )
-        self.on_store_error = on_store_error
-        self._timeout = duration("store_timeout", store_timeout, positive=True)
-        self._owner, self._script = owner, script
-        # The braces keep a guard's keys on one node of a Cluster, whatever `key` holds.
-        self._prefix = f"bide:{FORMAT}:{{{script.kind}:{key}}}:"
-        # One node of a Cluster can fail alone.
-        self.health = Health() if self._port.is_cluster else health_of(client)
-        self.fleet = 1  # the guards on this key that were last seen active
+    def __init__(self) -> None:
+        self.health = Health()
         self.restart()
 
     def restart(self) -> None:
-        """Become a new member of the fleet, as the child of a fork must."""
-        self._member = secrets.token_hex(8)
-        suffixes = (f"reply:{self._member}", "fleet", "state", "claims")
-        self._keys = [self._prefix + suffix for suffix in suffixes]
-        self.queue: list[Request] = []
-        self._worker: _Worker | None = None
-        self._batches = 0
-        self._has_lost = self._is_suspect = False
-        self._silence = self._listened_at = self._sent_at = 0.0
-        self._offset = math.inf  # our clock less the server's
+        """Forget all work, as the child of a fork must."""
+        self.timetable: Timetable[Channel] = Timetable()
+        self.worker: _Worker | None = None
+        self.health.overdue.clear()
+        self._ready: OrderedDict[Channel, None] = OrderedDict()
+        self._timeout = math.inf  # the shortest of the guards that have used it since it was idle
+        self._has_just_failed = False
 
-    def check_form(self, runtime: Runtime) -> None:
-        if runtime.is_async != self._port.is_async:
-            raise MisuseError(
-                f"{self._owner!r} has an async client: use `async with`, `async for` or `await`"
-                if self._port.is_async
-                else f"{self._owner!r} has a blocking client: use `with`, `for` or the `_sync` "
-                "methods, or give it an async client"
-            )
+    def is_carrying(self, channel: "Channel") -> bool:
+        return channel in self._ready or channel.is_sending
 
-    def runtime(self) -> Runtime:
-        return async_runtime() if self._port.is_async else BLOCKING
+    def enqueue(self, channel: "Channel") -> None:
+        """Give `channel` a place in a coming round trip. Called under the lock."""
+        self._ready[channel] = None
+        self._timeout = min(self._timeout, channel.timeout)
+        if (worker := self.worker) and worker.watchdog and self._timeout < worker.watched_timeout:
+            worker.watchdog.wake()
 
-    def complete(self, coroutine: Any) -> Any:
-        """Return `coroutine` to be awaited or, with a blocking client, its result."""
-        return coroutine if self._port.is_async else run_blocking(coroutine)
-
-    # Asking.
-
-    def add(self, operation: Operation, on_reply: OnReply | None = None) -> Request:
-        """Queue an operation. Safe under the lock; nothing is sent before `flush`."""
-        request = Request(operation, on_reply, self.health.outages)
-        with LOCK:
-            self.queue.append(request)
-        return request
-
-    def may_try(self) -> bool:
-        """Whether a caller should ask the store, or go by `on_store_error`."""
-        if self.health.may_try():
-            return True
-        self._raise_if(self.health.login_error)
-        return False
-
-    async def ask(self, runtime: Runtime, request: Request, hold: float = 0.0) -> Reply | None:
-        """Return the reply, or None in an outage. For `hold` seconds, let others join the batch."""
-        if hold:
-            parker = runtime.parker()
-            request.parkers.append(parker)
-            if not request.done:
-                await parker.park(hold)
-        if not request.done:
-            self.flush()
-            await self._wait(runtime, request)
-        if runtime.is_cancelled():  # in the same tick as the reply
-            await runtime.checkpoint()
-        if request.reply is None:
-            self._raise_if(request.mistake or self.health.login_error)
-        return request.reply
-
-    def tell(self, operation: Operation) -> Request | None:
-        """Queue an operation that nobody depends on, unless the store is down."""
-        if not self.health.is_down:
-            return self.add(operation)
-        with LOCK:
-            self._has_lost = True
-            if self.queue or (self._worker is not None and self._worker.is_sending):
-                self.add(operation)  # it may undo what is being tried right now
-        return None
-
-    def deliver(self, request: Request | None) -> Pending:
-        """Send `request`. Awaiting the result sees it arrive; it goes out even if nobody does."""
-        if request is None:
-            return None
-        if self._port.is_async and not loop_thread():
-            return None  # the garbage collector is closing a call that has lost its loop
-        self.flush()
-        if isinstance(sys.exception(), GeneratorExit):
-            return None  # a coroutine that is being closed cannot await
-        return self.see_through(request)
-
-    async def see_through(self, request: Request | None) -> None:
-        """Wait for `request` even inside a cancelled scope, and raise no error of the store's."""
-        if request is None:
-            return
-        if self._port.is_async:
-            with anyio.CancelScope(shield=True):
-                await self._wait(async_runtime(), request)
-        else:
-            await self._wait(BLOCKING, request)
-        if request.mistake is not None:
-            kind = type(request.mistake).__name__
-            log(logging.ERROR, self._owner.name, "refused with %(error_type)s", error_type=kind)
-
-    def command(self, request: Request) -> Any:
-        """Send what the user asked for, even in an outage. The result is whether it arrived."""
-
-        async def arrived() -> bool:
-            return await self.ask(self.runtime(), request) is not None
-
-        if loop_thread():
-            self.flush()  # so that a forgotten `await` does not leave it in the queue
-        return self.complete(arrived())
-
-    def _raise_if(self, mistake: BaseException | None) -> None:
-        if mistake is not None:
-            problem = f"{type(mistake).__name__}: {mistake}"
-            if isinstance(mistake, RuntimeError):
-                problem += " (an async client works on one event loop, and on trio only coredis)"
-            raise StoreError(f"{self._owner!r} cannot use Redis: {problem}") from mistake
-
-    async def _wait(self, runtime: Runtime, request: Request) -> None:
-        step = self._timeout / _SLICES
-        for _ in range(_SLICES):
-            with LOCK:
-                if request.done:
-                    return
-                began, parker = monotonic(), runtime.parker()
-                request.parkers.append(parker)
-                timeout = min(step, self._timeout - self._silence)
-            # Another guard on this client may have found the outage meanwhile.
-            if timeout <= 0 or (self.health.is_down and self.health.outages != request.outages):
-                break
-            try:
-                await parker.park(timeout)
-            finally:
-                # Summed over callers, as each of them may be cancelled before the timeout.
-                with LOCK:
-                    now = monotonic()
-                    if not request.done:
-                        self._silence += min(step, now - max(began, self._listened_at))
-                        self._listened_at = now
-        if not request.done:
-            self._fail("TimeoutError", request)
-
-    # The worker.
-
-    def flush(self) -> None:
-        """See that a worker is on its way."""
-        runtime = self.runtime()
+    def start(self, runtime: Runtime) -> None:
+        """See that a worker looks at the queue and the timetable."""
         loop = runtime.loop() if runtime.is_async else None
         with LOCK:
-            worker = self._worker
+            worker = self.worker
             if worker is not None and worker.loop is loop:
                 if worker.idle is not None:
                     worker.idle.wake()
                     worker.idle = None
                 return
-            worker = self._worker = _Worker(loop)
-        worker.handle = runtime.spawn(functools.partial(self._work, runtime, worker))
+            if not self._ready and not self.timetable.entries:
+                return
+            self._dismiss_worker()
+            worker = self.worker = _Worker(runtime, loop)
+        try:
+            worker.tasks["work"] = runtime.spawn(functools.partial(self._work, worker))
+        except BaseException:  # such as a KeyboardInterrupt, or no more threads
+            self._retire(worker)
+            raise
 
-    async def _work(self, runtime: Runtime, worker: _Worker) -> None:
-        linger = 0.0 if runtime.is_async else _THREAD_LINGERS
+    # The worker.
+
+    async def _work(self, worker: _Worker) -> None:
+        runtime = worker.runtime
+        ends_at = 0.0
         try:
             while True:
                 with LOCK:
-                    if self._worker is not worker:
+                    if self.worker is not worker:
                         return
-                    idle_for, every = monotonic() - self._sent_at, self._owner._contact_every()
-                    if self.queue or idle_for >= every:
-                        parker, arguments = None, self._pack(worker)
-                    elif every == math.inf and idle_for >= linger:
-                        self._worker = None
-                        return
+                    now = monotonic()
+                    if trip := self._pack(now):
+                        worker.trip, worker.sent_at, worker.idle = trip, now, None
+                        ends_at = now + (0 if runtime.is_async else _THREAD_LINGERS)
+                        if needs_watchdog := worker.watched_timeout == math.inf:
+                            worker.watched_timeout = self._timeout
                     else:
+                        worker.sent_at = self._timeout = math.inf
+                        if not self.timetable.entries and now >= ends_at:
+                            return self._dismiss_worker()
+                        due = max(self.timetable.next_due(), self.health.next_try())
+                        pause = (due if self.timetable.entries else ends_at) - now
                         parker = worker.idle = runtime.parker()
-                if parker is None:
-                    await self._send(worker, arguments)
-                else:
-                    await parker.park((linger if every == math.inf else every) - idle_for + 0.001)
+                if not trip:
+                    await parker.park(pause + 0.001)
+                    continue
+                if needs_watchdog:
+                    worker.tasks["watch"] = runtime.spawn(functools.partial(self._watch, worker))
+                await self._send(worker, trip)
         finally:
-            with LOCK:
-                self.health.overdue.pop(worker, None)
-                if self._worker is worker:  # its loop is shutting down
-                    self._worker, self._has_lost = None, True
-                    _finish(worker.batch)
+            self._retire(worker)
 
-    def _pack(self, worker: _Worker) -> list[str]:
-        worker.batch, self.queue = self.queue, []
-        worker.is_sending, worker.idle = True, None
-        self._batches += 1
-        self._sent_at = monotonic()
-        settings = self._owner._settings(after_loss=self._has_lost)
-        self._has_lost = False
-        operations = [request.operation for request in worker.batch]
-        return [self._member, str(self._batches), json.dumps([settings, operations])]
+    def _pack(self, now: float) -> "list[Batch]":
+        timetable, health = self.timetable, self.health
+        if not health.is_down:
+            for _ in range(GUARDS_PER_TRIP):
+                if (channel := timetable.pop_due(now)) is None:
+                    break
+                self.enqueue(channel)
+                self._ready.move_to_end(channel, last=False)  # a lease cannot wait for a crowd
+        elif now >= health.next_try() and (channel := timetable.pop_due(now)) and health.may_try():
+            self.enqueue(channel)
+        trip: list[Batch] = []
+        room = OPERATIONS_PER_TRIP
+        while self._ready and room > 0 and len(trip) < GUARDS_PER_TRIP:
+            batch = self._ready.popitem(last=False)[0].pack(room)
+            room -= len(batch.requests)
+            trip.append(batch)
+        return trip
 
-    async def _send(self, worker: _Worker, arguments: list[str]) -> None:
-        try:
-            text = await self._port.run(self._script, self._keys, arguments)
-            received = monotonic()
-            if self._worker is not worker:
-                return
-            now, fleet, news, replies = json.loads(text)
-        except Exception as error:
-            return self._failed_with(error, worker)
-        self.health.answered(self._owner.name)
-        with LOCK:
-            if self._worker is not worker:
-                return
-            # The script ran between sending and receiving, and the quickest reply so far says
-            # best when. So a stall of this process does not make the news look recent.
-            self._offset = min(max(self._offset, self._sent_at - now), received - now)
-            self.fleet, self._silence, self._is_suspect = fleet, 0.0, False
-            self._owner._hear(news, now + self._offset)
-            batch, worker.batch, worker.is_sending = worker.batch, [], False
-            for request, reply in zip(batch, replies, strict=True):
-                request.reply = reply
-                if request.on_reply is not None:
-                    request.on_reply(reply)
-        try:
-            self._owner._announce()
-        finally:
-            with LOCK:
-                _finish(batch)
-
-    def _failed_with(self, error: Exception, worker: _Worker) -> None:
-        mistake = find_mistake(error)
-        worker.is_sending = False
+    async def _send(self, worker: _Worker, trip: "list[Batch]") -> None:
+        port, calls = trip[0].channel.port, [batch.call for batch in trip]
+        results = await port.run(calls)
+        failure = _find_failure(results)
+        # One failure is no outage. A connection may have been reset while it was idle, which a
+        # second try cures. Or the client was closed, which a second try would undo: that is why a
+        # round trip that nobody awaits is not repeated.
+        is_forgiven = not self._has_just_failed and not self.health.is_down
+        if failure and is_forgiven and self.worker is worker and any(b.is_awaited() for b in trip):
+            results = await port.run(calls)
+            failure, is_forgiven = _find_failure(results), False
+        received_at = monotonic()
+        mistakes = [find_mistake(each) if isinstance(each, Exception) else None for each in results]
         if self.health.is_down:
-            self.health.login_error = mistake if mistake and is_about_login(mistake) else None
-        if self._worker is not worker:
+            login_errors = (each for each in mistakes if each and is_about_login(each))
+            self.health.login_error = next(login_errors, None)
+        if self.worker is not worker:
             return
-        # Closing the client cuts off a request that nobody awaits, so one such is no outage.
-        is_spare = bool(worker.batch) and all(request.is_spare for request in worker.batch)
-        if mistake is None and (self._is_suspect or not is_spare):
-            return self._fail(type(error).__name__)
+        name = trip[0].channel.name
+        if failure and not is_forgiven:
+            self.health.failed(name, type(failure).__name__)
+        elif not failure and not all(mistakes):
+            self.health.answered(name)
         with LOCK:
-            self._has_lost, self._is_suspect, self._silence = True, True, 0.0
-            for request in worker.batch:
-                request.mistake = mistake
-            _finish(worker.batch)
+            if self.worker is not worker:
+                return
+            self._has_just_failed = bool(failure)
+            for batch, result, mistake in zip(trip, results, mistakes, strict=True):
+                if isinstance(result, Exception):
+                    batch.channel.lose(batch.requests, mistake)
+                else:
+                    batch.channel.receive(batch, result, received_at)
+            worker.trip = []
+            if failure and not is_forgiven:
+                self._lose_the_rest()
+        try:
+            for batch in trip:
+                batch.channel.announce()
+        finally:
+            with LOCK:
+                for batch in trip:
+                    batch.finish()
 
-    def _fail(self, cause: str, late: Request | None = None) -> None:
-        """Begin or prolong an outage. A batch that is out is left to itself."""
-        self.health.failed(self._owner.name, cause)
+    def _lose_the_rest(self) -> None:
+        """Have every guard that is waiting for the store go by `on_store_error`."""
+        waiting, self._ready = self._ready, OrderedDict()
+        for channel in [*waiting, *self.timetable.entries]:
+            channel.lose([])
+
+    def _dismiss_worker(self) -> None:
+        """Leave the worker, and a round trip that is out, to themselves."""
+        worker, self.worker = self.worker, None
+        if worker is not None:
+            worker.wake()
+            for batch in worker.trip:
+                batch.channel.lose(batch.requests)
+
+    def _retire(self, worker: _Worker) -> None:
         with LOCK:
-            worker, self._worker = self._worker, None
-            lost, self.queue = self.queue, []
-            if worker is not None:
-                lost += worker.batch
-                if worker.idle is not None:
-                    worker.idle.wake()
-                if worker.is_sending:
-                    self.health.overdue[worker] = worker.handle
-            self._has_lost, self._silence, self._sent_at = True, 0.0, monotonic()
-            _finish([*lost, late] if late else lost)
-            has_duties = self._owner._contact_every() < math.inf
-        if has_duties:
-            self.flush()
+            self.health.overdue.discard(worker)
+            if self.worker is worker:  # its loop is shutting down
+                self._dismiss_worker()
+                self._lose_the_rest()
+
+    # The watchdog.
+
+    async def _watch(self, worker: _Worker) -> None:
+        silence, watched = 0.0, math.inf
+        while True:
+            with LOCK:
+                if self.worker is not worker or worker.sent_at == math.inf:
+                    worker.watched_timeout, worker.watchdog = math.inf, None
+                    return
+                timeout = worker.watched_timeout = self._timeout
+                if silence >= timeout and worker.sent_at == watched:
+                    name = worker.trip[0].channel.name if worker.trip else None
+                    break
+                began, parker = monotonic(), worker.runtime.parker()
+                worker.watchdog = parker
+            step = timeout / _SLICES
+            await parker.park(max(0.001, min(step, timeout - silence)))
+            if worker.sent_at != watched:
+                silence, watched = 0.0, worker.sent_at
+            now = monotonic()
+            weight = _LATE_SLICE_WEIGHT if now - began > 2 * step else 1
+            silence += weight * min(step, max(0.0, now - max(began, watched)))
+        self.health.failed(name, "TimeoutError")
+        with LOCK:
+            if self.worker is worker:
+                self.health.overdue.add(worker)
+                self._dismiss_worker()
+                self._lose_the_rest()
+        self.start(worker.runtime)
 
 
-def _finish(requests: list[Request]) -> None:
-    for request in requests:
-        request.done, request.on_reply = True, None
-        for parker in request.parkers:
-            parker.wake()
+def _find_failure(results: list[Result]) -> Exception | None:
+    errors = (result for result in results if isinstance(result, Exception))
+    return next((error for error in errors if find_mistake(error) is None), None)
+
+
+_links: "weakref.WeakKeyDictionary[object, dict[str | None, Link]]" = weakref.WeakKeyDictionary()
+
+
+def link_to(port: Port, node: str | None = None) -> Link:
+    """A Cluster has a link for each node, as one can fail alone."""
+    with LOCK:
+        links = _links.setdefault(port.pool, {})
+        return links.get(node) or links.setdefault(node, Link())
+
+
+def _restart_links() -> None:
+    for links in _links.values():
+        for link in links.values():
+            link.restart()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_links)

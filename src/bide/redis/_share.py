@@ -1,38 +1,23 @@
-"""One process's view of a shared bucket, and its share of it. No I/O."""
+"""The local bucket that stands in during an outage."""
 
 from time import monotonic
-from typing import NamedTuple
 
 from .._guards.bucket import TokenBucket
 from .._runtime import EPSILON
-
-
-class View(NamedTuple):
-    """The shared bucket as last heard of, at `at`. bucket.lua explains the fields."""
-
-    born: float
-    shifts: int
-    earned: float
-    spent: float
-    quota: float
-    per: float
-    at: float
-
-    @property
-    def rate(self) -> float:
-        return self.quota / self.per
+from ._reservations import View
 
 
 class Share(TokenBucket):
-    """The local bucket that stands in during an outage.
-
-    At all times it also holds the pauses that this process knows of, and decides on new ones.
-    """
+    """At all times it also holds the pauses that this process knows of, and decides on new ones."""
 
     fleet_burst: float
 
     def _now(self) -> float:
         return monotonic()
+
+    @property
+    def paused_until(self) -> float:
+        return self._paused_until
 
     def tokens_in(self, view: View, now: float) -> float:
         """What the fleet could take at `now`, as far as is known."""
@@ -41,10 +26,6 @@ class Share(TokenBucket):
             return min(0.0, tokens)
         elapsed = max(0.0, now - max(view.at, self._paused_until))
         return max(tokens, min(tokens + elapsed * view.rate, self.fleet_burst))
-
-    def due(self, view: View, mark: float) -> float:
-        """When the reservation at `mark` may go."""
-        return max(view.at, self._paused_until) + max(0.0, mark - view.earned) / view.rate
 
     def follow(self, view: View, paused_for: float, refusing_for: float) -> None:
         self.divide(view, 1)

@@ -12,19 +12,33 @@ from .._telemetry import report
 class Wait:
     """One caller's time at one guard."""
 
-    __slots__ = ("_began", "_guard", "_has_parked", "_is_own_limit", "_parker", "limit", "runtime")
+    __slots__ = (
+        "_guard",
+        "_has_parked",
+        "_is_own_limit",
+        "_parker",
+        "_time_left",
+        "began",
+        "limit",
+        "runtime",
+    )
 
     def __init__(self, guard: Guard, runtime: Runtime, patience: float, max_wait: float) -> None:
         self._guard = guard
         self.runtime = runtime
         self.limit = min(patience, max_wait)
         self._is_own_limit = patience < max_wait
-        self._began = monotonic()
+        self.began = monotonic()
+        self._time_left = patience if patience > 0 else math.inf  # a hedge only refuses to queue
         self._has_parked = False
         self._parker: Parker | None = None
 
     def left(self) -> float:
-        return max(0.0, self._began + self.limit - monotonic())
+        return max(0.0, self.began + self.limit - monotonic())
+
+    def time_left(self) -> float:
+        """Until the caller's deadline, which unlike `max_wait` also bounds a round trip."""
+        return self.began + self._time_left - monotonic()
 
     def refuse_if_too_long(self, seconds: float) -> None:
         """`seconds` is the wait as far as it is known, or infinity if it depends on other calls."""
@@ -52,4 +66,4 @@ class Wait:
     def report(self) -> None:
         if self._has_parked and report.listeners:
             guard = self._guard
-            report.emit(events.Waited(guard.name, guard._kind, monotonic() - self._began))
+            report.emit(events.Waited(guard.name, guard._kind, monotonic() - self.began))

@@ -8,6 +8,8 @@ local member, batch = ARGV[1], tonumber(ARGV[2])
 local REPLY_LIFE = 120
 -- A member that is silent for this long no longer counts towards the fleet.
 local MEMBER_LIFE = 30
+-- The most leases or places that one script clears away, so that none holds up the server.
+local MOST_SWEPT = 500
 
 local last = redis.call('HMGET', REPLY, 'batch', 'reply')
 if last[1] and batch <= tonumber(last[1]) then
@@ -22,6 +24,9 @@ local settings, operations = unpack(cjson.decode(ARGV[3]))
 local function exact(number)
   return string.format(number % 1 == 0 and math.abs(number) < 2 ^ 53 and '%d' or '%.17g', number)
 end
+
+-- First, as a server that is out of memory refuses a script only at its first write.
+redis.call('ZADD', FLEET, exact(now + MEMBER_LIFE), member)
 
 local function encode(value)
   if type(value) == 'number' then return exact(value) end
@@ -77,18 +82,17 @@ local function orphans(known)
   return found
 end
 
--- Apply the operations. `finish` stores the state, and returns the news for the member.
+-- Apply the operations. `finish` stores the state, and returns what the member is told of it.
 local function run(handlers, finish)
   local replies = {}
   for index, operation in ipairs(operations) do
     replies[index] = handlers[operation[1]](unpack(operation, 2)) or {}
   end
-  local news = finish()
+  local shared = finish()
 
-  redis.call('ZADD', FLEET, exact(now + MEMBER_LIFE), member)
   redis.call('ZREMRANGEBYSCORE', FLEET, '-inf', exact(now))
   expire(FLEET, MEMBER_LIFE)
-  local reply = encode({ now, redis.call('ZCARD', FLEET), news, replies })
+  local reply = encode({ now, redis.call('ZCARD', FLEET), shared, replies })
   redis.call('HSET', REPLY, 'batch', ARGV[2], 'reply', reply)
   expire(REPLY, REPLY_LIFE)
   return reply
