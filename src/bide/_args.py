@@ -3,9 +3,22 @@
 import math
 import operator
 from datetime import timedelta
-from typing import Any, TypeAlias
+from enum import Enum
+from typing import Any, Final, TypeAlias
 
 Duration: TypeAlias = float | timedelta
+
+
+class Unset(Enum):
+    """The default of an argument whose value bide chooses call by call."""
+
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "unset"
+
+
+UNSET: Final = Unset.UNSET
 
 
 def number(

@@ -1,10 +1,11 @@
 """bide's errors, and the note that it leaves on the user's."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+import itertools
+from typing import Any, Literal, TypeAlias
 
 from ._args import Duration, duration
 
-GuardKind: TypeAlias = Literal["breaker", "limiter", "bulkhead"]
+GuardKind: TypeAlias = Literal["breaker", "limiter", "bulkhead", "pool", "custom"]
 
 
 class BideError(Exception):
@@ -19,7 +20,6 @@ class RejectedError(BideError):
         retry_after: Seconds until it is worth asking again, or `None` if that is unknown.
     """
 
-    _kind: ClassVar[GuardKind] = "limiter"
     _problem = "call rejected"
     _guard_id = 0  # lets a policy know its own guards' rejections without keeping the guard alive
 
@@ -35,7 +35,6 @@ class RejectedError(BideError):
 class CircuitOpenError(RejectedError):
     """The circuit breaker is open, or its probes are taken."""
 
-    _kind = "breaker"
     _problem = "the circuit is open"
 
 
@@ -48,7 +47,6 @@ class RateLimitedError(RejectedError):
 class BulkheadFullError(RejectedError):
     """The bulkhead had no free slot in time."""
 
-    _kind = "bulkhead"
     _problem = "the bulkhead is full"
 
 
@@ -57,7 +55,7 @@ class AttemptTimeoutError(BideError, TimeoutError):
 
 
 class TotalTimeoutError(BideError, TimeoutError):
-    """`total_timeout` cut short an attempt, or a wait in a guard's queue."""
+    """`total_timeout` or a deadline cut short an attempt, or a wait in a guard's queue."""
 
 
 class GaveUpError(BideError):
@@ -92,29 +90,59 @@ class MisuseError(BideError, TypeError):
     """A mistake in how bide was called, found during a call. It is never retried or counted."""
 
 
-GAVE_UP = "bide gave up"
+class OutOfTime(Exception):
+    """The caller's own time ran out in a queue, before the guard's `max_wait` did."""
+
+
+def sign(rejection: RejectedError, guard: object) -> RejectedError:
+    """Record which guard a rejection is from, unless one further in has signed it."""
+    rejection._guard_id = rejection._guard_id or id(guard)
+    return rejection
+
+
+def is_signed_by(rejection: RejectedError, guard: object) -> bool:
+    return rejection._guard_id == id(guard)
 
 
 def plural(amount: float, noun: str) -> str:
     return f"{amount:.15g} {noun}{'' if amount == 1 else 's'}"
 
 
-def note_giving_up(error: BaseException, detail: str, *, replace: bool = True) -> None:
-    """Leave one note on `error`, which may have one from an inner policy or an earlier call."""
-    notes = getattr(error, "__notes__", ())
-    others = [note for note in notes if not note.startswith(GAVE_UP)]
-    if replace or len(others) == len(notes):
-        # Not add_note(): it fails on exceptions that are frozen dataclasses.
-        vars(error)["__notes__"] = [*others, f"{GAVE_UP} {detail}"]
+GAVE_UP = "bide gave up"
+NO_RETRY = "bide did not retry: this came after attempt.no_retry()"
+sequence = itertools.count(1)
 
 
-def was_given_up_on(error: BaseException) -> bool:
-    """Whether a policy gave up on `error`, on one of its causes, or on a member of its group."""
-    return any(
-        note.startswith(GAVE_UP)
-        for link in related(error, context=False)
-        for note in getattr(link, "__notes__", ())
-    )
+class Note(str):
+    """A note that knows when it was left, since one error object may be raised by many calls.
+
+    Pickled, it is a plain string, which is taken to be fresh from another process.
+    """
+
+    stamp: float
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def leave_note(holder: object, topic: str, detail: str, stamp: float) -> None:
+    """Leave one note on `topic`, in place of an inner policy's or an earlier call's."""
+    note = Note(topic + detail)
+    note.stamp = stamp
+    others = [each for each in getattr(holder, "__notes__", ()) if not each.startswith(topic)]
+    # Not add_note(): it fails on exceptions that are frozen dataclasses.
+    vars(holder)["__notes__"] = [*others, note]
+
+
+def find_note(error: BaseException, topic: str, since: float) -> str | None:
+    """A note on `error`, its causes, its members or its response, stamped `since` or later."""
+    for link in related(error, context=False):
+        for holder in (link, getattr(link, "response", None)):
+            notes = getattr(holder, "__notes__", None)
+            for note in notes if isinstance(notes, list) else ():
+                if note.startswith(topic) and getattr(note, "stamp", since) >= since:
+                    return str(note)
+    return None
 
 
 def related(
@@ -122,6 +150,8 @@ def related(
 ) -> list[BaseException]:
     """List `error` and all that it was raised from or groups, short of `stop`."""
     found = [error]
+    if error.__cause__ is error.__context__ is None and not isinstance(error, BaseExceptionGroup):
+        return found
     seen = {id(error), id(stop), id(None)}
     for link in found:
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()

@@ -1,8 +1,9 @@
 """What `bide.subscribe` delivers. Events are frozen, and suit `match`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from ._errors import GuardKind
 from ._timing.scheduler import Cause, Reason
@@ -16,6 +17,8 @@ __all__ = [
     "HedgeStarted",
     "HedgeWon",
     "LimitChanged",
+    "LimiterPaused",
+    "LimiterResumed",
     "Rejected",
     "RetryScheduled",
     "SucceededAfterRetries",
@@ -44,21 +47,26 @@ class RetryScheduled(Event):
     """Attempt number `attempt` failed, and the next starts in `delay` seconds.
 
     `cause` is what set the delay: `"backoff"`, the server's `"hint"`, or the known wait at the
-    `"breaker"` or `"limiter"`. `error` is a `TryAgain` if `until` refused the result.
+    `"breaker"` or `"limiter"`. If `until` refused a result, `error` is a `TryAgain` and `result` is
+    that result. `args` and `kwargs` are those of a decorated or called function.
     """
 
     attempt: int
     delay: float
     cause: Cause
     error: Exception
+    # Not in the repr, since they may hold secrets.
+    result: Any = field(default=None, repr=False, compare=False)
+    args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class GaveUp(Event):
     """A policy stopped retrying, `elapsed` seconds into the call, and raises `error`.
 
-    `reason` is what ran out (`"attempts"`, `"backoff"`, `"total_timeout"`, `"budget"`), the guard
-    that refused a retry (`"breaker"`, `"limiter"`, `"bulkhead"`), `"max_retry_after"`, or
+    `reason` is what ran out (`"attempts"`, `"backoff"`, `"total_timeout"`, `"deadline"`,
+    `"budget"`), the kind of guard that refused a retry, `"max_retry_after"`, `"stop"`, or
     `"exhausted"` if an inner policy had already given up.
     """
 
@@ -81,17 +89,21 @@ class TimedOut(Event):
     """A policy's `limit`, which is `seconds` long, cut short attempt number `attempt`."""
 
     attempt: int
-    limit: Literal["attempt_timeout", "total_timeout"]
+    limit: Literal["attempt_timeout", "total_timeout", "deadline"]
     seconds: float
 
 
 @dataclass(frozen=True)
 class BreakerStateChanged(Event):
-    """A breaker changed state. `open_for` is set when it opens, unless it was forced open."""
+    """A breaker changed state. `open_for` is set when it opens, unless it was forced open.
+
+    `reason` says which rule opened it.
+    """
 
     old: BreakerState
     new: BreakerState
     open_for: float | None
+    reason: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -112,11 +124,29 @@ class Waited(Event):
 
 @dataclass(frozen=True)
 class LimitChanged(Event):
-    """A limiter's rate per second, or a bulkhead's limit, changed. Unlimited is `math.inf`."""
+    """A limiter's rate per second, or a limit on concurrency, changed. Unlimited is `math.inf`."""
 
     guard: GuardKind
     old: float
     new: float
+
+
+@dataclass(frozen=True)
+class LimiterPaused(Event):
+    """An adaptive limiter holds its callers, for `seconds` if it knows how long.
+
+    `reason` is `"spent"` after a run of refusals, or `"quota"` if the headers say that none is left.
+    """
+
+    reason: Literal["spent", "quota"]
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class LimiterResumed(Event):
+    """Calls get through again, after a pause of `paused_for` seconds."""
+
+    paused_for: float
 
 
 @dataclass(frozen=True)

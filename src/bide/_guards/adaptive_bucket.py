@@ -2,13 +2,14 @@
 
 import math
 
-from .._args import Duration, number
+from .._args import UNSET, Duration, Unset, number
 from .._match import On
 from .._runtime.lock import LOCK
 from .._timing.backoff import Backoff
 from .._timing.rolling import RollingSum
-from .base import SUCCESS, Ticket, Verdict
-from .bucket import TokenBucket
+from .bucket import Bucket, TokenBucket
+from .limiter import Limiter, LimiterGate
+from .protocol import FAILURE, SUCCESS, InnerOutcome, Ticket, Verdict
 
 # While searching, the rate doubles in this many seconds, and by at most this factor per success.
 _DOUBLING_TIME = 0.25
@@ -44,43 +45,43 @@ class RateLearner:
         self._ceiling: float | None = None  # None while searching
         self._return_time = _RETURN_TIME
         self._climbed = 0.0
-        self._demand = 0.0  # seconds' worth of tokens that were waited for, and not yet climbed
+        self.demand = 0.0  # seconds' worth of tokens that were waited for, and not yet climbed
 
     def admitted(self, now: float, cost: float, *, waited: bool) -> None:
         self._recent.add(now, cost)
         self._calls_since_cut += 1
         if waited:
-            self._demand += cost / self.rate
+            self.demand += cost / self.rate
 
     def corrected(self, now: float, difference: float) -> None:
         self._recent.add(now, difference)
 
     def succeeded(self, admitted_at: float, cost: float) -> None:
-        if not self._demand or admitted_at <= self._cut_at:
+        if not self.demand or admitted_at <= self._cut_at:
             return
-        step = min(self._demand, cost / self.rate)
-        self._demand -= step
+        step = min(self.demand, cost / self.rate)
+        self.demand -= step
         if self._ceiling is None:
             target = self.rate * 2 ** min(1.0, step / _DOUBLING_TIME)
         else:
             self._climbed += step
             target = self._ceiling * (1 + (1 - _CUT) * (self._climbed / self._return_time - 1) ** 3)
-        self._set(max(self.rate, min(target, self.rate * _MOST_GROWTH)))
+        self.set(max(self.rate, min(target, self.rate * _MOST_GROWTH)))
 
     def throttled(self, now: float, admitted_at: float, cost: float, pause: float) -> None:
         recent = max(self._recent.add(now, -cost), cost)
         if admitted_at <= self._cut_at:  # part of an episode that has had its cut
             if self._guessing:
-                self._set(min(self.rate, recent))
+                self.set(min(self.rate, recent))
             return
         self._guessing = self.rate == math.inf
         if self._guessing:
             # A burst says little about the rate, so search upwards from what got through.
-            self._set(recent)
+            self.set(recent)
         elif self._calls_since_cut <= 1:
             # Nothing gets through. When that ends, the quota may be anywhere above.
             self._ceiling = None
-            self._set(self.rate * _DEEP_CUT)
+            self.set(self.rate * _DEEP_CUT)
         else:
             # The sooner the throttling came back, the further the rate is above the quota.
             share = 1 - 1 / (self._calls_since_cut + 4)
@@ -90,15 +91,100 @@ class RateLearner:
             elif pause:
                 share *= 0.93
             self._ceiling = self.rate * share
-            self._set(self._ceiling * _CUT)
+            self.set(self._ceiling * _CUT)
         slowness = min(1.0, max(self.rate, 1.0) / _REFERENCE_RATE) ** _FAIRNESS
         self._return_time = _RETURN_TIME * slowness + min(4 * pause, 60.0)
         self._cut_at = now
         self._calls_since_cut = 0
-        self._climbed = self._demand = 0.0
+        self._climbed = self.demand = 0.0
 
-    def _set(self, rate: float) -> None:
+    def set(self, rate: float) -> None:
         self.rate = min(self._most, max(self._least, rate))
+
+
+class AdaptiveBucket(Bucket):
+    def __init__(
+        self,
+        rates: tuple[float, float, float],
+        burst: float,
+        penalty: Backoff,
+        max_pause: Duration | Unset,
+    ) -> None:
+        self._rates = rates
+        super().__init__(1, 1, burst, penalty, max_pause)
+
+    def restart(self) -> None:
+        super().restart()
+        self.learner = RateLearner(*self._rates)
+        self.rate = self.quota = self.reported_rate = self.learner.rate
+        self._kept_waiting = False
+
+    def delay(self, now: float, cost: float) -> float:
+        if self.rate == math.inf:
+            self.filled_at = max(now, self.filled_at)
+            return self.filled_at - now
+        wait = super().delay(now, cost)
+        self._kept_waiting |= wait > 0 and cost > 0
+        return wait
+
+    def debit(self, now: float, cost: float) -> Ticket:
+        self.learner.admitted(now, cost, waited=self._kept_waiting or self.has_waiters)
+        self._kept_waiting = False
+        return [now, cost] if self.rate == math.inf else super().debit(now, cost)
+
+    def available(self, now: float) -> float:
+        return (
+            math.inf if self.rate == math.inf and not self.delay(now, 0) else super().available(now)
+        )
+
+    def adjust(self, now: float, ticket: Ticket, actual: float, *, settling: bool) -> None:
+        self.learner.corrected(now, actual - ticket[1])
+        if self.rate < math.inf:
+            super().adjust(now, ticket, actual, settling=settling)
+
+    def set_rate(self, now: float, amount: float, per: float) -> None:
+        self.learner = RateLearner(math.inf, *self._rates[1:])
+        self.learner.set(amount / per)
+        self._follow_learner(now)
+        self.reported_rate = self.rate
+
+    def record(self, now: float, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
+        if verdict is FAILURE:
+            self.learner.throttled(now, ticket[0], ticket[1], outcome.hint or 0.0)
+        elif verdict is SUCCESS:
+            self.learner.succeeded(ticket[0], ticket[1])
+        self._follow_learner(now)
+        super().record(now, ticket, verdict, outcome)
+
+    def _follow_learner(self, now: float) -> None:
+        rate, old = self.learner.rate, self.rate
+        if rate != old:
+            super().set_rate(now, rate, 1)
+            if rate < old:
+                self.tokens = min(self.tokens, 0.0)  # the server has none left either
+
+    def remembers(self, now: float) -> bool:
+        return self.rate != self._rates[0] or self.delay(now, 0) > 0
+
+    def describe(self) -> str:
+        return "unlimited" if self.rate == math.inf else f"{self.rate:.3g} per second"
+
+
+class AdaptiveGate(LimiterGate):
+    machine: AdaptiveBucket
+
+    def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
+        bucket = self.machine
+        if verdict is SUCCESS and not (bucket.learner.demand or bucket.penalty.rung):
+            return
+        with LOCK:
+            old = bucket.reported_rate
+            bucket.record(self.queue.now(), ticket, verdict, outcome)
+            self.queue.wake_first()
+            if noteworthy := not old <= bucket.rate < old * _REPORTED_STEP:
+                bucket.reported_rate = bucket.rate
+        if noteworthy:
+            self.report_rate(old)
 
 
 class AdaptiveTokenBucket(TokenBucket):
@@ -124,7 +210,7 @@ class AdaptiveTokenBucket(TokenBucket):
         max_rate: float | None = None,
         burst: float = 1,
         penalty: Backoff = 0,
-        max_pause: Duration = 120,
+        max_pause: Duration | Unset = UNSET,
         max_wait: Duration | None = None,
         max_waiters: int | None = None,
         name: str | None = None,
@@ -136,83 +222,11 @@ class AdaptiveTokenBucket(TokenBucket):
         start = most
         if start_rate is not None:
             start = number("start_rate", start_rate, least=least, most=most)
-        self._rates = (start, least, most)
-        super().__init__(
-            1,
-            burst=burst,
-            on=on,
-            penalty=penalty,
-            max_pause=max_pause,
-            max_wait=max_wait,
-            max_waiters=max_waiters,
-            name=name,
-        )
+        bucket = AdaptiveBucket((start, least, most), burst, penalty, max_pause)
+        gate = AdaptiveGate(bucket, on, name, max_wait, max_waiters, watches_crowd=True)
+        Limiter.__init__(self, gate)
 
     @property
     def rate(self) -> float:
         """The present limit, per second. `math.inf` until there is one."""
         return self.statistics().rate
-
-    def _restart(self) -> None:
-        super()._restart()
-        self._learner = RateLearner(*self._rates)
-        self._rate = self._quota = self._reported_rate = self._learner.rate
-        self._kept_waiting = False
-
-    def _wait(self, now: float, cost: float) -> float:
-        if self._rate == math.inf:
-            self._filled_at = max(now, self._filled_at)
-            return self._filled_at - now
-        wait = super()._wait(now, cost)
-        self._kept_waiting |= wait > 0 and cost > 0
-        return wait
-
-    def _take(self, now: float, cost: float) -> Ticket:
-        self._learner.admitted(now, cost, waited=self._kept_waiting or bool(self._line))
-        self._kept_waiting = False
-        return [now, cost] if self._rate == math.inf else super()._take(now, cost)
-
-    def _spare(self, now: float) -> float:
-        return (
-            math.inf if self._rate == math.inf and not self._wait(now, 0) else super()._spare(now)
-        )
-
-    def _adjust(self, now: float, ticket: Ticket, actual: float, *, settling: bool) -> None:
-        self._learner.corrected(now, actual - ticket[1])
-        if self._rate < math.inf:
-            super()._adjust(now, ticket, actual, settling=settling)
-
-    def _set_rate(self, now: float, amount: float, per: float) -> None:
-        self._learner = RateLearner(math.inf, *self._rates[1:])
-        self._learner._set(amount / per)
-        self._follow_learner(now)
-        self._reported_rate = self._rate
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
-        if verdict.failed or (verdict is SUCCESS and self._learner._demand):
-            with LOCK:
-                now, old = self._now(), self._reported_rate
-                if verdict.failed:
-                    self._learner.throttled(now, ticket[0], ticket[1], verdict.hint or 0.0)
-                else:
-                    self._learner.succeeded(ticket[0], ticket[1])
-                self._follow_learner(now)
-                if noteworthy := not old <= self._rate < old * _REPORTED_STEP:
-                    self._reported_rate = self._rate
-            if noteworthy:
-                self._report_rate(old)
-        super()._exit(ticket, verdict)
-
-    def _follow_learner(self, now: float) -> None:
-        rate, old = self._learner.rate, self._rate
-        if rate != old:
-            super()._set_rate(now, rate, 1)
-            if rate < old:
-                self._tokens = min(self._tokens, 0.0)  # the server has none left either
-            self._wake_first()
-
-    def _remembers(self, now: float) -> bool:
-        return self._rate != self._rates[0] or self._wait(now, 0) > 0
-
-    def _describe(self) -> str:
-        return "unlimited" if self._rate == math.inf else f"{self._rate:.3g} per second"

@@ -2,14 +2,13 @@
 
 import math
 
-from .. import events
 from .._args import Duration, count
 from .._errors import AttemptTimeoutError
 from .._match import On, matcher, matches
-from .._runtime.lock import LOCK
-from .._telemetry import report
-from .base import FAILURE, NEUTRAL, SUCCESS, Activity, Context, Ticket, Verdict
-from .bulkhead import Bulkhead
+from .bulkhead import Bulkhead, BulkheadGate, Slots
+from .deadlock import Slot
+from .protocol import FAILURE, NEUTRAL, SUCCESS, Activity, InnerOutcome, Verdict
+from .shells import OwnGuard
 
 # The latency aimed for, over that of the unloaded dependency. A short queue keeps it busy.
 _TOLERANCE = 1.45
@@ -76,6 +75,45 @@ class LimitLearner:
         self._samples, self._total, self.saturated = 0, 0.0, False
 
 
+class AdaptiveSlots(Slots):
+    def __init__(self, start: int, least: int, most: int) -> None:
+        super().__init__(start)
+        self.start, self._least, self._most = start, least, most
+        self.restart()
+
+    def restart(self) -> None:
+        self.set_limit(self.start)
+
+    def set_limit(self, limit: int) -> None:
+        self._learner = LimitLearner(limit, self._least, self._most)
+        self.limit = round(self._learner.limit)
+
+    def debit(self, now: float, cost: float) -> Slot:
+        slot = super().debit(now, cost)
+        self._learner.saturated |= len(self.held) >= self.limit
+        return slot
+
+    def record(self, now: float, ticket: Slot, verdict: Verdict, outcome: InnerOutcome) -> None:
+        super().record(now, ticket, verdict, outcome)
+        if verdict is SUCCESS:
+            self._learner.succeeded(now - ticket.began)
+        elif verdict is FAILURE:
+            self._learner.overloaded(now, ticket.began)
+        self.limit = round(self._learner.limit)
+
+
+class AdaptiveBulkheadGate(BulkheadGate):
+    machine: AdaptiveSlots
+
+    def judge(self, outcome: InnerOutcome) -> Verdict:
+        # Other errors are often quick, and would pass for the unloaded latency.
+        is_overload = outcome.error and not outcome.is_cut_short and matches(self.on or (), outcome.error)
+        return FAILURE if is_overload else NEUTRAL
+
+    def activity(self) -> Activity:
+        return max(super().activity(), Activity(self.machine.limit != self.machine.start))
+
+
 class AdaptiveBulkhead(Bulkhead):
     """A bulkhead that finds its limit from latency and overload errors.
 
@@ -87,8 +125,6 @@ class AdaptiveBulkhead(Bulkhead):
 
     The other arguments are those of `Bulkhead`.
     """
-
-    _keeps_tickets = True
 
     def __init__(
         self,
@@ -106,41 +142,6 @@ class AdaptiveBulkhead(Bulkhead):
         first = min(most, max(least, 20)) if start is None else count("start", start, least=least)
         if first > most:
             raise ValueError(f"start must be at most max_limit ({most}), not {start!r}")
-        self._bounds = (first, least, most)
-        self._on = (AttemptTimeoutError, *matcher(() if on is None else on))
-        super().__init__(first, max_wait=max_wait, max_waiters=max_waiters, name=name)
-        self._restart()
-
-    def _restart(self) -> None:
-        self._learner = LimitLearner(*self._bounds)
-        self._limit = self._bounds[0]
-
-    def _occupy(self) -> Ticket:
-        ticket = [super()._occupy(), self._now()]
-        self._learner.saturated |= self._in_use >= self._limit
-        return ticket
-
-    def _call_begins(self, ticket: Ticket) -> None:
-        ticket[1] = self._clock()
-
-    def _judge(self, error: Exception, context: Context) -> Verdict:
-        # Other errors are often quick, and would pass for the unloaded latency.
-        return FAILURE if matches(self._on, error) else NEUTRAL
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
-        thread, began = ticket
-        with LOCK:
-            old = self._limit
-            if verdict is SUCCESS:
-                self._learner.succeeded(self._clock() - began)
-            elif verdict.failed:
-                self._learner.overloaded(self._clock(), began)
-            new = self._limit = round(self._learner.limit)
-            super()._exit(thread, verdict)
-        if new != old:
-            report.guard_changed(self)
-            if report.listeners:
-                report.emit(events.LimitChanged(self.name, "bulkhead", old, new))
-
-    def _activity(self) -> Activity:
-        return max(super()._activity(), Activity(self._limit != self._bounds[0]))
+        gate = AdaptiveBulkheadGate(AdaptiveSlots(first, least, most), name, max_wait, max_waiters)
+        gate.on = (AttemptTimeoutError, *matcher(() if on is None else on))
+        OwnGuard.__init__(self, gate)

@@ -1,32 +1,37 @@
 """The circuit breaker: the guard around the state machine in `circuit`."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from .. import events
-from .._args import Duration, count, count_limit, flag, number, time_limit
+from .._args import UNSET, Duration, Unset, count, count_limit, flag, number, time_limit
 from .._errors import AttemptTimeoutError, CircuitOpenError, RejectedError, TryAgain
 from .._match import On, matcher, matches
-from .._runtime import Runtime, loop_thread
+from .._runtime import loop_thread
 from .._runtime.lock import LOCK
 from .._telemetry import report
 from .._timing.backoff import Backoff, Exponential, Ladder
-from .._timing.hints import is_throttling
 from ..events import BreakerState
-from .base import (
+from . import nesting
+from .circuit import CLOSED, HALF_OPEN, Circuit, Period, Permit, Rules
+from .gate import Gate, wait_at
+from .machine import Machine
+from .outage_wait import outage_wait_left
+from .protocol import (
     FAILURE,
     NEUTRAL,
+    NO_OUTCOME,
     SUCCESS,
     UNUSED,
     Activity,
-    BreakerGuard,
-    Context,
-    Pending,
+    InnerBreaker,
+    InnerCaller,
+    InnerOutcome,
     Ticket,
     Verdict,
 )
-from .circuit import CLOSED, HALF_OPEN, Circuit, Period, Permit, Rules
-from .queue import Gate, wait_at
+from .shells import OwnGuard
 
 DEFAULT_OPEN_FOR = Exponential(0.5, 2.5, factor=1.3, jitter="equal")
 _DEFAULT_MIN_CALLS = 20
@@ -57,7 +62,191 @@ class BreakerStatistics:
     waiting: int
 
 
-class CircuitBreaker(Gate, BreakerGuard):
+class Permits(Machine):
+    def __init__(self, circuit: Circuit, *, shadow: bool) -> None:
+        self.circuit, self.shadow = circuit, shadow
+        self.down_since = math.inf
+
+    def delay(self, now: float, cost: float) -> float:
+        return 0.0 if self.shadow else self.circuit.wait(now)
+
+    def debit(self, now: float, cost: float) -> Permit:
+        if cost == _CHECK or self.circuit.wait(now):  # in shadow, it would have been refused
+            return Permit(None, now)
+        return self.circuit.admit(now, loop_thread())
+
+    def available(self, now: float) -> float:
+        return math.inf if self.circuit.state is CLOSED else -1
+
+    def record(self, now: float, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
+        permit = Permit(ticket, now) if type(ticket) is Period else ticket
+        self.circuit.record(now, permit, {SUCCESS: False, FAILURE: True}.get(verdict))
+        self.down_since = math.inf if self.circuit.state is CLOSED else min(now, self.down_since)
+
+    def restart(self) -> None:
+        circuit, self.down_since = self.circuit, math.inf
+        if circuit.state is not CLOSED and circuit.reopens_at < math.inf:
+            self.circuit = Circuit(circuit.rules, circuit.open_for)
+        else:
+            circuit.forget_times()
+
+    def recheck_in(self, now: float) -> float:
+        return self.circuit.probe_expires_in(now)
+
+    def holders(self) -> Collection[Permit]:
+        return self.circuit.probes
+
+    def stalled_for(self, now: float) -> float:
+        return max(0.0, now - self.down_since)
+
+
+class BreakerGate(Gate[Permits], InnerBreaker):
+    """A healthy call takes no lock and reads no clock: its ticket is the closed period itself.
+
+    Without the GIL two successes may be counted as one, which is harmless while the window holds
+    no failure.
+    """
+
+    rejected_error = CircuitOpenError
+
+    def __init__(
+        self, permits: Permits, on: On | None, name: str | None, max_wait: Duration | None | Unset
+    ) -> None:
+        self.is_certain = max_wait is not UNSET
+        given = 0 if max_wait is UNSET else max_wait
+        super().__init__(permits, name, given, watches_crowd=max_wait is UNSET)
+        self.on = None if on is None else matcher(on)
+        self._clean_period: Period | None = None
+
+    def is_passable(self) -> bool:
+        return self.machine.circuit.state is CLOSED and not self.queue.line
+
+    def try_enter(self, caller: InnerCaller, cost: float = _CALL) -> Ticket | None:
+        circuit = self.machine.circuit
+        if circuit.state is not CLOSED:
+            return None
+        if circuit.rules.slow_after == math.inf:
+            return circuit.period
+        return super().try_enter(caller)
+
+    async def enter(self, caller: InnerCaller, cost: float = _CALL) -> Ticket:
+        ticket = self._admit_now(cost) if cost == _CALL and not self.queue.line else None
+        if ticket is None and nesting.holds(self):
+            return Permit(None, 0.0)
+        if ticket is None:
+            [ticket] = await wait_at((self,), (cost,), caller)
+        return self._admitted(ticket)
+
+    async def check(self, caller: InnerCaller) -> None:
+        await self.enter(caller, _CHECK)
+
+    async def permit(self, caller: InnerCaller) -> Ticket | None:
+        if (ticket := self._admit_now(_CALL)) is None:
+            return Permit(None, 0.0) if nesting.holds(self) else None
+        return self._admitted(ticket)
+
+    def _admit_now(self, cost: float) -> Ticket | None:
+        with LOCK:
+            return self.machine.try_debit(self.queue.now(), cost)
+
+    def _admitted(self, permit: Permit) -> Permit:
+        try:
+            if permit in self.machine.circuit.probes:
+                nesting.hold(self, permit)
+            self.announce()
+        except BaseException:
+            self.exit(permit, UNUSED, NO_OUTCOME)
+            raise
+        return permit
+
+    def wait_left(self, caller: InnerCaller, waited: float) -> float:
+        if self.is_certain:
+            return self.max_wait - waited - caller.waited_for(self)
+        if self._is_forced():
+            return 0.0
+        age = self.machine.stalled_for(self.queue.clock())
+        waited += caller.waited_for(self)
+        return outage_wait_left(caller, waited, age, is_crowded=self.queue.is_crowded)
+
+    def judge(self, outcome: InnerOutcome) -> Verdict:
+        error = outcome.error
+        assert error is not None
+        if outcome.is_cut_short:
+            return FAILURE if outcome.elapsed >= (10 * self.durations.most or 0.999) else NEUTRAL
+        if matches((AttemptTimeoutError,), error):
+            return FAILURE
+        if matches((TryAgain,), error):
+            return SUCCESS
+        if self.on is not None:
+            return FAILURE if matches(self.on, error) else SUCCESS
+        failed = (not outcome.rules.on or outcome.is_retryable) and not outcome.is_throttling
+        return FAILURE if failed else SUCCESS
+
+    def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
+        if ticket is self._clean_period and verdict is SUCCESS:
+            ticket.successes += 1
+            return
+        nesting.release(ticket)
+        with LOCK:
+            super().exit(ticket, verdict, outcome)
+            period = self.machine.circuit.period
+            self._clean_period = period if period.is_spotless() else None
+        self.announce()
+
+    async def answered(self, ticket: Ticket) -> Ticket:
+        if ticket not in self.machine.circuit.probes:
+            return ticket
+        self.exit(ticket, SUCCESS, NO_OUTCOME)
+        return self.try_enter(NO_OUTCOME.caller) or Permit(None, 0.0)
+
+    def announce(self) -> None:
+        """Wake waiters and report each change of state. Called without the lock."""
+        circuit = self.machine.circuit
+        if circuit.changes:
+            with LOCK:
+                changes, circuit.changes = circuit.changes, []
+                self.queue.wake_first()
+            report.guard_changed(self)
+            for change in changes:
+                report.emit(events.BreakerStateChanged(self.name, *change))
+
+    def ready_in(self, caller: InnerCaller, cost: float = _CALL) -> float:
+        if self.machine.circuit.state is CLOSED or nesting.holds(self):
+            return 0.0
+        if self._is_forced() and not self.max_wait:
+            return math.inf
+        if not self.is_certain and self.wait_left(caller, 0.0) > 0:
+            return 0.0  # the retry waits in the queue, where a recovery wakes it
+        return super().ready_in(caller)
+
+    def _is_forced(self) -> bool:
+        return self.machine.circuit.reopens_at == math.inf and not self.machine.shadow
+
+    def rejection(self, wait: float) -> RejectedError:
+        # While a probe is out, the last open time is the best guess there is.
+        circuit = self.machine.circuit
+        return super().rejection(circuit.open_for.latest if circuit.state is HALF_OPEN else wait)
+
+    def activity(self) -> Activity:
+        circuit = self.machine.circuit
+        if circuit.probes:
+            return Activity.IN_USE
+        troubled = circuit.state is not CLOSED or circuit.period.window(self.queue.clock())[1] > 0
+        return max(super().activity(), Activity(troubled))
+
+    def gauges(self) -> dict[str, object]:
+        return super().gauges() | {"state": self.machine.circuit.state}
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.machine.circuit.probes.clear()
+
+    def describe(self) -> str:
+        state = self.machine.circuit.state_at(self.queue.clock())
+        return f"{state}{', shadow' if self.machine.shadow else ''}"
+
+
+class CircuitBreaker(OwnGuard[BreakerGate]):
     """Stops calls to a dependency that keeps failing, and probes it until it recovers.
 
     Args:
@@ -79,8 +268,6 @@ class CircuitBreaker(Gate, BreakerGuard):
         shadow: Record and change state, but never reject.
     """
 
-    _rejected_error = CircuitOpenError
-
     def __init__(
         self,
         name: str | None = None,
@@ -96,7 +283,7 @@ class CircuitBreaker(Gate, BreakerGuard):
         probes: int = 1,
         successes: int = 1,
         probe_timeout: Duration = 30,
-        max_wait: Duration | None = 0,
+        max_wait: Duration | None | Unset = UNSET,
         shadow: bool = False,
     ) -> None:
         window_calls, min_calls = count("window_calls", window_calls), count("min_calls", min_calls)
@@ -119,38 +306,36 @@ class CircuitBreaker(Gate, BreakerGuard):
             successes=count("successes", successes),
             probe_timeout=time_limit("probe_timeout", probe_timeout, positive=True),
         )
-        self._on = None if on is None else matcher(on)
-        self._shadow = flag("shadow", shadow)
-        self._circuit = Circuit(rules, Ladder("open_for", open_for))
-        self._refresh_shortcuts()
-        super().__init__(name, max_wait)
+        circuit = Circuit(rules, Ladder("open_for", open_for))
+        permits = Permits(circuit, shadow=flag("shadow", shadow))
+        super().__init__(BreakerGate(permits, on, name, max_wait))
 
     @property
     def state(self) -> BreakerState:
         """`"closed"`, `"open"` or `"half_open"`."""
-        with LOCK:
-            now = self._now()
-            return self._circuit.state_at(now)
+        return self.statistics().state
 
     def force_open(self) -> None:
         """Reject every call until `reset()`."""
+        gate = self._inner
         with LOCK:
-            now = self._now()  # first, as it may replace the circuit
-            self._circuit.open(now, math.inf)
-            self._refresh_shortcuts()
-        self._announce()
+            now = gate.queue.now()  # first, as it may replace the circuit
+            gate.machine.circuit.open(now, math.inf)
+            gate.queue.wake_all()
+        gate.announce()
 
     def reset(self) -> None:
         """Close the breaker, and forget its failures."""
         with LOCK:
-            self._circuit.reset()
-            self._refresh_shortcuts()
-        self._announce()
+            self._inner.machine.circuit.reset()
+            self._inner.machine.down_since = math.inf
+        self._inner.announce()
 
     def statistics(self) -> BreakerStatistics:
         """Return a frozen snapshot."""
         with LOCK:
-            now, circuit = self._now(), self._circuit
+            now = self._inner.queue.now()
+            circuit = self._inner.machine.circuit
             wait = circuit.wait(now)
             return BreakerStatistics(
                 circuit.state_at(now),
@@ -158,144 +343,5 @@ class CircuitBreaker(Gate, BreakerGuard):
                 circuit.period.streak,
                 wait if 0 < wait < math.inf else None,
                 len(circuit.probes),
-                self._waiting,
+                self._inner.queue.waiting,
             )
-
-    # A healthy call takes no lock and reads no clock: its ticket is the closed period itself, and
-    # its success is one addition. Without the GIL two of those may be counted as one, which is
-    # harmless while the window holds no failure.
-
-    def _refresh_shortcuts(self) -> None:
-        circuit = self._circuit
-        untimed = circuit.state is CLOSED and circuit.rules.slow_after == math.inf
-        self._free_ticket = circuit.period if untimed and not self._is_remote else None
-        self._closed_period = circuit.period if untimed else None
-        self._spotless: Ticket = (
-            circuit.period if untimed and circuit.period.is_spotless() else None
-        )
-
-    def _try_enter(self, runtime: Runtime) -> Ticket | None:
-        if self._closed_period is not None or self._circuit.state is not CLOSED:
-            return self._closed_period
-        with LOCK:
-            now = self._now()
-            return self._circuit.admit(now) if self._circuit.state is CLOSED else None
-
-    async def _enter(self, runtime: Runtime, patience: float) -> Ticket:
-        return await self._pass(runtime, _CALL, patience, self._max_wait)
-
-    def _is_passable(self) -> bool:
-        return self._circuit.state is CLOSED
-
-    async def _check(self, runtime: Runtime, patience: float, max_wait: float) -> None:
-        await self._pass(runtime, _CHECK, patience, max_wait)
-
-    async def _pass(self, runtime: Runtime, cost: int, patience: float, max_wait: float) -> Ticket:
-        with LOCK:
-            # Ahead of the queue, or a policy that passed its check would be refused its permit.
-            now = self._now()
-            wait = self._wait(now, cost)
-            ticket = None if wait else self._take(now, cost)
-        if ticket is None:
-            if not max_wait:
-                raise self._rejection(wait)
-            [ticket] = await wait_at((self,), (cost,), runtime, patience, max_wait)
-        try:
-            self._announce()
-        except BaseException:
-            CircuitBreaker._exit(self, ticket, UNUSED)
-            raise
-        return ticket
-
-    def _judge(self, error: Exception, context: Context) -> Verdict:
-        if matches((AttemptTimeoutError,), error):
-            return FAILURE
-        if matches((TryAgain,), error):
-            return SUCCESS
-        if self._on is not None:
-            failed = matches(self._on, error)
-        else:
-            failed = matches(context.on or (Exception,), error)
-            failed = failed and not matches((is_throttling, *context.throttling), error)
-        return FAILURE if failed else SUCCESS
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> Pending:
-        if ticket is self._spotless and verdict is SUCCESS:
-            ticket.successes += 1
-            return None
-        with LOCK:
-            now = self._now()
-            permit = Permit(ticket, now) if type(ticket) is Period else ticket
-            failed = None if verdict is NEUTRAL or verdict is UNUSED else verdict.failed
-            self._circuit.record(now, permit, failed)
-            self._refresh_shortcuts()
-            self._wake_first()
-        self._announce()
-        return None
-
-    def _announce(self) -> None:
-        """Wake waiters and report each change of state. Called without the lock."""
-        if self._circuit.changes:
-            with LOCK:
-                changes, self._circuit.changes = self._circuit.changes, []
-                self._wake_heads()
-            report.guard_changed(self)
-            for change in changes:
-                report.emit(events.BreakerStateChanged(self.name, *change))
-
-    def _ready_in(self) -> float:
-        if self._circuit.state is CLOSED:
-            return 0.0
-        with LOCK:
-            now = self._now()
-            return (
-                math.inf if self._is_forced() and not self._max_wait else self._forecast(now, 1, 0)
-            )
-
-    def _is_forced(self) -> bool:
-        return self._circuit.reopens_at == math.inf and not self._shadow
-
-    def _rejection(self, wait: float) -> RejectedError:
-        # While a probe is out, the last open time is the best guess there is.
-        probing = self._circuit.state is HALF_OPEN
-        return super()._rejection(self._circuit.open_for.latest if probing else wait)
-
-    def _wait(self, now: float, cost: float) -> float:
-        return 0.0 if self._shadow else self._circuit.wait(now)
-
-    def _take(self, now: float, cost: float) -> Ticket:
-        if cost == _CHECK or self._circuit.wait(now):  # in shadow, it would have been refused
-            return Permit(None, now)
-        return self._circuit.admit(now, loop_thread())
-
-    def _spare(self, now: float) -> float:
-        return math.inf if self._circuit.state is CLOSED else -1
-
-    def _recheck_in(self, now: float) -> float:
-        return self._circuit.probe_expires_in(now)
-
-    def _is_held_by(self, thread: int) -> bool:
-        probes = self._circuit.probes
-        return bool(probes) and all(probe.thread == thread for probe in probes)
-
-    def _restart(self) -> None:
-        circuit = self._circuit
-        if circuit.state is not CLOSED and circuit.reopens_at < math.inf:
-            self._circuit = Circuit(circuit.rules, circuit.open_for)
-        else:
-            circuit.forget_times()
-        self._refresh_shortcuts()
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._circuit.probes.clear()
-
-    def _activity(self) -> Activity:
-        circuit = self._circuit
-        if circuit.probes:
-            return Activity.IN_USE
-        troubled = circuit.state is not CLOSED or circuit.period.window(self._clock())[1] > 0
-        return max(super()._activity(), Activity(troubled))
-
-    def _describe(self) -> str:
-        return f"{self._circuit.state_at(self._clock())}{', shadow' if self._shadow else ''}"

@@ -1,15 +1,21 @@
 """The concurrency limit."""
 
+import contextlib
 import math
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
+from .. import events
 from .._args import Duration, count
 from .._errors import BulkheadFullError
-from .._runtime import Runtime, loop_thread
 from .._runtime.lock import LOCK
-from .base import Activity, BulkheadGuard, Ticket, Verdict
-from .queue import Gate, wait_at
+from .._telemetry import report
+from .deadlock import Deadlocks, Slot
+from .gate import Gate
+from .machine import Machine
+from .protocol import SUCCESS, Activity, InnerCaller, InnerOutcome, Ticket, Verdict
+from .shells import OwnGuard
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,95 @@ class BulkheadStatistics:
     waiting: int
 
 
-class Bulkhead(Gate, BulkheadGuard):
+class Slots(Machine):
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held: set[Slot] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"held": set()}
+
+    def delay(self, now: float, cost: float) -> float:
+        return 0.0 if len(self.held) < self.limit else math.inf
+
+    def debit(self, now: float, cost: float) -> Slot:
+        self.held.add(slot := Slot(now))
+        return slot
+
+    def available(self, now: float) -> float:
+        return self.limit - len(self.held)
+
+    def record(self, now: float, ticket: Slot, verdict: Verdict, outcome: InnerOutcome) -> None:
+        self.held.discard(ticket)  # it may be from before a fork
+
+    def restart(self) -> None:
+        pass
+
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+
+    def holders(self) -> Collection[Slot]:
+        return self.held if len(self.held) >= self.limit else ()
+
+
+class BulkheadGate(Gate[Slots]):
+    kind = "bulkhead"
+    rejected_error = BulkheadFullError
+
+    def __init__(
+        self, slots: Slots, name: str | None, max_wait: Duration | None, max_waiters: int | None
+    ) -> None:
+        super().__init__(slots, name, max_wait, max_waiters)
+        self._deadlocks = Deadlocks()
+
+    def exit(self, ticket: Slot, verdict: Verdict, outcome: InnerOutcome) -> None:
+        with LOCK:
+            now, old = self.queue.now(), self.machine.limit
+            self.machine.record(now, ticket, verdict, outcome)
+            if self.queue.line:
+                if verdict is SUCCESS:
+                    self.durations.add(now - ticket.began)
+                self.queue.wake_first()
+        if self.machine.limit != old:
+            self._report_limit(old)
+
+    def set_limit(self, limit: int) -> None:
+        with LOCK:
+            old = self.machine.limit
+            self.machine.set_limit(limit)
+            self.queue.wake_first()
+        if self.machine.limit != old:
+            self._report_limit(old)
+
+    def _report_limit(self, old: int) -> None:
+        report.guard_changed(self)
+        report.emit(events.LimitChanged(self.name, "bulkhead", old, self.machine.limit))
+
+    def watch_wait(self, caller: InnerCaller) -> contextlib.AbstractContextManager[None]:
+        if min(self.max_wait, caller.time_left()) < math.inf:
+            return super().watch_wait(caller)
+        return self._deadlocks.watch(self.machine.holders())
+
+    async def answered(self, ticket: Slot) -> Ticket:
+        ticket.holder = None
+        return ticket
+
+    def activity(self) -> Activity:
+        return Activity.IN_USE if self.machine.held else super().activity()
+
+    def gauges(self) -> dict[str, object]:
+        return super().gauges() | {"limit": self.machine.limit, "in_use": len(self.machine.held)}
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.machine.held.clear()
+        self._deadlocks = Deadlocks()
+
+    def describe(self) -> str:
+        return f"{len(self.machine.held)} of {self.machine.limit} in use"
+
+
+class Bulkhead(OwnGuard[BulkheadGate]):
     """Admits `limit` calls at a time, in order of arrival, across all threads and loops.
 
     Args:
@@ -37,9 +131,6 @@ class Bulkhead(Gate, BulkheadGuard):
         name: The name in errors, events and metrics.
     """
 
-    _rejected_error = BulkheadFullError
-    _keeps_tickets = False
-
     def __init__(
         self,
         limit: int,
@@ -48,72 +139,19 @@ class Bulkhead(Gate, BulkheadGuard):
         max_waiters: int | None = None,
         name: str | None = None,
     ) -> None:
-        self._limit = count("limit", limit)
-        self._in_use = 0
-        self._held_by_loop: Counter[int] = Counter()
-        super().__init__(name, max_wait, max_waiters)
+        super().__init__(BulkheadGate(Slots(count("limit", limit)), name, max_wait, max_waiters))
 
     @property
     def limit(self) -> int:
         """The number of slots."""
-        return self._limit
+        return self._inner.machine.limit
+
+    def set_limit(self, limit: int) -> None:
+        """Change the number of slots. Calls above a lower limit finish, and are not replaced."""
+        self._inner.set_limit(count("limit", limit))
 
     def statistics(self) -> BulkheadStatistics:
         """Return a frozen snapshot."""
         with LOCK:
-            return BulkheadStatistics(self._limit, self._in_use, self._waiting)
-
-    def _try_enter(self, runtime: Runtime) -> Ticket | None:
-        if runtime.may_enter():
-            with LOCK:
-                if not self._line and self._in_use < self._limit:
-                    return self._occupy()
-        return None
-
-    async def _enter(self, runtime: Runtime, patience: float) -> Ticket:
-        if not runtime.may_enter():
-            await runtime.checkpoint()
-        return (await wait_at((self,), (1,), runtime, patience, self._max_wait))[0]
-
-    def _occupy(self) -> Ticket:
-        """The ticket is the thread whose loop holds the slot, or 0."""
-        thread = loop_thread()
-        self._in_use += 1
-        self._held_by_loop[thread] += 1
-        return thread
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
-        with LOCK:
-            if self._in_use:  # else it was taken before a fork
-                self._in_use -= 1
-                self._held_by_loop[ticket] -= 1
-            if not self._in_use and len(self._held_by_loop) > 1:
-                self._held_by_loop.clear()
-            if self._line:
-                self._wake_first()
-
-    def _blank_ticket(self) -> Ticket:
-        return loop_thread()
-
-    def _wait(self, now: float, cost: float) -> float:
-        return 0.0 if self._in_use < self._limit else math.inf
-
-    def _take(self, now: float, cost: float) -> Ticket:
-        return self._occupy()
-
-    def _spare(self, now: float) -> float:
-        return self._limit - self._in_use
-
-    def _is_held_by(self, thread: int) -> bool:
-        return self._held_by_loop[thread] >= self._limit
-
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._in_use = 0
-        self._held_by_loop.clear()
-
-    def _activity(self) -> Activity:
-        return Activity.IN_USE if self._in_use else super()._activity()
-
-    def _describe(self) -> str:
-        return f"{self._in_use} of {self._limit} in use"
+            slots = self._inner.machine
+            return BulkheadStatistics(slots.limit, len(slots.held), self._inner.queue.waiting)

@@ -1,17 +1,15 @@
-"""The FIFO wait queue that every local guard stands on.
+"""The wait queue that every local guard stands on. Everything here runs under the lock.
 
-A `Gate` is a guard that can be waited for. A waiter needs one gate or several at one instant.
+A waiter needs one queue's machine, or several at one instant.
 
-- Waiters that need the same gates and run on the same loop or thread share a `Lane`. Only the head
-  of a lane looks at the gates or keeps a timer, so the work per waiter is constant.
-- Each gate has a line of lane heads, in order of arrival. Only the first may take from it.
-- Nothing is ever handed to a waiter. It is woken, and takes what it needs when it runs. So a waiter
-  that is cancelled has nothing to give back, and a stalled loop cannot release a burst.
-- A head that one gate holds up for long steps out of the others' lines, and later rejoins them
-  with its seniority.
-- A head whose loop does not let it take its turn within `CLAIM_TIME` is passed.
-
-Everything here but `wait_at` runs under the lock.
+- Waiters that need the same queues, have the same priority and run on the same loop or thread
+  share a `Lane`. Only its head looks at the machines, so the work for each waiter is constant.
+- Each queue has a line of lanes, in the order of their heads. Only the first may debit.
+- Nothing is ever handed to a waiter. It is woken, and debits when it runs. So a waiter that is
+  cancelled has nothing to give back, and a stalled loop cannot release a burst.
+- A lane that one queue holds up for long steps out of the others' lines, and later rejoins them
+  in its old place.
+- A lane whose loop does not let it take its turn within `CLAIM_TIME` is passed.
 """
 
 import itertools
@@ -20,171 +18,178 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
-from time import monotonic
-from typing import Any
 
-from .. import events
-from .._args import Duration, count_limit
-from .._runtime import (
-    EPSILON,
-    Clock,
-    Parker,
-    Runtime,
-    current_clock,
-    loop_thread,
-    park,
-    running_loop,
-)
-from .._runtime.lock import LOCK
-from .._telemetry import report
-from .base import UNUSED, Activity, Guard, OutOfTime, Ticket, exit_all, live_guards
+from .._runtime import Clock, Parker, current_clock, loop_thread, monotonic, running_loop
+from .._runtime.context import PRIORITIES
+from .crowd import Crowd
+from .machine import Machine
 
 CLAIM_TIME = 1.0
 
-_arrivals = itertools.count()
-_seniority = attrgetter("seniority")
+_arrivals = itertools.count(1)
+_order = attrgetter("order")
 
 
-class Gate(Guard):
-    """A guard with a queue. Subclasses are state machines that are given `now` and do no I/O."""
+def order_of_newcomer(rank: int, *, newest_first: bool) -> int:
+    """A waiter with a lower order is served sooner. `rank` is the index of its priority."""
+    arrival = next(_arrivals)
+    return (rank << 62) + (-arrival if newest_first else arrival)
 
-    _spans_loops: bool  # whether a waiter may have another loop's ahead of it
 
-    def __init__(
-        self, name: str | None, max_wait: Duration | None, max_waiters: int | None = None
-    ) -> None:
-        super().__init__(name, max_wait)
-        self._max_waiters = count_limit("max_waiters", max_waiters, least=0)
-        self._clock: Clock = monotonic
-        self._forget_waiters()
+class Queue:
+    """A machine, its clock, and those who wait for it."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        with LOCK:
-            return vars(self) | {"_blocks": {}, "_lanes": {}, "_line": [], "_clock": monotonic}
+    def __init__(self, machine: Machine, *, watches_crowd: bool = False) -> None:
+        self.machine = machine
+        self.clock: Clock = monotonic
+        self.crowd = Crowd() if watches_crowd else None
+        self.forget_waiters()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has the settings, but none of the callers, and no time of another host's clock."""
-        vars(self).update(state)
-        self._after_fork()
-        self._restart()
-        with LOCK:
-            live_guards.add(self)
+    def forget_waiters(self) -> None:
+        self.lanes: OrderedDict[object, Lane] = OrderedDict()
+        self.line: list[Lane] = []
+        self.queued = [0.0] * len(PRIORITIES)  # the cost that the lanes in line need, by rank
+        self.waiting = self.first_attempts = 0
+        self.spans_loops = False  # whether a waiter may have another loop's ahead of it
+        self.machine.has_waiters = False
+        self._swept_at = -math.inf
 
-    def _wait(self, now: float, cost: float) -> float:
-        """Seconds until `cost` can be taken: 0 if now, infinity if it depends on another call."""
-        raise NotImplementedError
+    def __getstate__(self) -> tuple[Machine, bool]:
+        return self.machine, self.crowd is not None
 
-    def _take(self, now: float, cost: float) -> Ticket:
-        raise NotImplementedError
+    def __setstate__(self, state: tuple[Machine, bool]) -> None:
+        """A copy has no waiters, and no time of another host's clock."""
+        Queue.__init__(self, state[0], watches_crowd=state[1])
+        self.machine.restart()
 
-    def _spare(self, now: float) -> float:
-        """About how much could be taken now."""
-        raise NotImplementedError
+    @property
+    def is_crowded(self) -> bool:
+        return self.crowd is not None and self.crowd.is_growing
 
-    def _restart(self) -> None:
-        """Forget all state that refers to a time."""
-
-    def _forecast(self, now: float, cost: float, ahead: float) -> float:
-        """The least that a caller must wait behind `ahead` of queued cost."""
-        wait = self._wait(now, cost)
-        return 0.0 if wait == math.inf else wait
-
-    def _recovery(self, cost: float) -> float:
-        """About how long it would set a waiter back to let someone else take `cost`."""
-        return 0.0
-
-    def _recheck_in(self, now: float) -> float:
-        """When to look again, without being woken, during an infinite `_wait`."""
-        return math.inf
-
-    def _refuses(self, now: float) -> bool:
-        """Whether even a patient caller is turned away."""
-        return False
-
-    def _is_held_by(self, thread: int) -> bool:
-        """Whether only calls on the event loop of `thread` could end an infinite `_wait`."""
-        return False
-
-    def _now(self) -> float:
+    def now(self) -> float:
         clock = current_clock()
-        if clock is not self._clock:
+        if clock is not self.clock:
             self._close_dead_lanes()
-            if not self._lanes:
-                self._clock = clock
-                self._restart()
-        return self._clock()
+            if not self.lanes:
+                self.clock, self.crowd = clock, self.crowd and Crowd()
+                self.machine.restart()
+        return self.clock()
+
+    def sweep(self, now: float) -> None:
+        """Drop the lanes of closed loops that were passed while stalled, and so are in no line."""
+        is_due = abs(now - self._swept_at) > CLAIM_TIME or len(self.lanes) < 16
+        if self.spans_loops and len(self.lanes) > len(self.line) and is_due:
+            self._swept_at = now
+            self._close_dead_lanes()
 
     def _close_dead_lanes(self) -> None:
-        for lane in list(self._lanes.values()):
+        for lane in list(self.lanes.values()):
             if lane.head().parker.is_dead():
                 lane.close()
 
-    def _span_loops(self) -> None:
-        if not self._spans_loops:
-            self._spans_loops = True
-            self._wake_heads()  # from now on they must watch for a stalled loop ahead
+    def span_loops(self) -> None:
+        if not self.spans_loops:
+            self.spans_loops = True
+            for lane in self.lanes.values():  # from now on they must watch for a stalled loop
+                lane.head().wake(self.clock())
 
-    def _wake_first(self) -> None:
-        if self._line:
-            self._line[0].wake(self._clock())
+    def wake_first(self) -> None:
+        if self.line:
+            self.line[0].head().wake(self.clock())
 
-    def _wake_heads(self) -> None:
-        now = self._clock()
-        for lane in self._lanes.values():
-            lane.head().wake(now)
+    def wake_all(self) -> None:
+        """For when the time that waiters are allowed has shrunk."""
+        now = self.clock()
+        for lane in self.lanes.values():
+            for waiter in lane.waiters:
+                waiter.wake(now)
 
-    def _forget_waiters(self) -> None:
-        self._lanes: dict[object, Lane] = {}
-        self._line: list[Waiter] = []
-        self._waiting = 0
-        self._spans_loops = False
-
-    def _after_fork(self) -> None:
-        self._forget_waiters()
-
-    def _activity(self) -> Activity:
-        return Activity.IN_USE if self._waiting or self._blocks else Activity.AT_REST
-
-    def _has_senior(self, seniority: float, loop: object, now: float) -> bool:
-        """Whether an earlier waiter is in line, once the dead and the stalled are out of it."""
-        while self._line and (first := self._line[0]).seniority < seniority:
+    def has_senior(self, order: float, loop: object, now: float) -> bool:
+        """Whether a lane is in line before `order`, once the dead and the stalled are out of it."""
+        while self.line and (first := self.line[0]).order < order:
             # The caller's own loop is running again, however long it was stalled.
-            if first.lane.loop is (loop or running_loop()):
+            if first.loop is (loop or running_loop()):
                 return True
-            if first.parker.is_dead():
-                first.lane.close()
-            elif now > first.expected + CLAIM_TIME:
-                for gate in first.lane.gates:
-                    gate._span_loops()
-                    first.step_out(gate)
+            if first.head().parker.is_dead():
+                first.close()
+            elif now > first.head().expected + CLAIM_TIME:
+                for index, queue in enumerate(first.queues):
+                    queue.span_loops()
+                    first.step_out(index)
             else:
                 return True
         return False
 
-    def _queued_cost(self) -> float:
-        return sum(head.lane.queued[head.lane.gates.index(self)] for head in self._line)
+    def cost_ahead(self, rank: int = len(PRIORITIES) - 1) -> float:
+        """The queued cost that a newcomer of `rank` would wait behind."""
+        return max(0.0, sum(self.queued[: rank + (not self.is_crowded)]))
+
+    def make_room(self, order: int) -> bool:
+        """Drop the waiter that would be served last, if that is after `order`."""
+        if not self.line or self.line[-1].order < order:
+            return False
+        lane = self.line[-1]
+        victim = next(reversed(lane.waiters))
+        victim.dropped_by = self
+        victim.wake(self.clock())
+        lane.remove(victim)
+        return True
+
+    def count_crowd(self, now: float) -> None:
+        """Hear that somebody is about to join."""
+        if (crowd := self.crowd) is not None:
+            if not self.waiting:
+                crowd.begin(now - self.machine.stalled_for(now))
+            was_growing = crowd.is_growing
+            crowd.count(now, self.waiting + self.machine.in_flight, self.first_attempts)
+            if crowd.is_growing and not was_growing:
+                self.wake_all()
 
 
 class Lane:
-    __slots__ = ("gates", "loop", "queued", "thread", "waiters")
+    __slots__ = (
+        "_blocked_since",
+        "_slot_time",
+        "blocker",
+        "in_line",
+        "key",
+        "loop",
+        "order",
+        "queued",
+        "queues",
+        "rank",
+        "thread",
+        "waiters",
+    )
 
-    def __init__(self, gates: tuple[Gate, ...], loop: object) -> None:
-        self.gates = gates
-        self.loop = loop
+    def __init__(self, queues: tuple[Queue, ...], loop: object, rank: int) -> None:
+        self.queues, self.loop, self.rank = self.key = queues, loop, rank
         self.thread = loop_thread()
+        self.order = 0  # its head's
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
-        self.queued = [0.0] * len(gates)  # the waiters' total cost at each gate
-        for gate in gates:
-            if next(iter(gate._lanes.values()), self).loop is not loop:
-                gate._span_loops()
-            gate._lanes[gates, loop] = self
+        self.queued = [0.0] * len(queues)  # the waiters' total cost at each queue
+        self.in_line = [False] * len(queues)
+        self.blocker = 0  # the index of the queue that the head last found in its way
+        self._slot_time, self._blocked_since = 0.0, math.inf
+        for queue in queues:
+            if next(iter(queue.lanes.values()), self).loop is not loop:
+                queue.span_loops()
+            queue.lanes[self.key] = self
+            queue.machine.has_waiters = True
 
     def head(self) -> "Waiter":
         return next(iter(self.waiters))
 
+    def time_at_first(self, now: float) -> float:
+        """The total time for which the first of the queues has been the one in the way."""
+        return self._slot_time + max(0.0, now - self._blocked_since)
+
     def add(self, waiter: "Waiter") -> None:
         self.waiters[waiter] = None
         self._count(waiter, 1)
+        if waiter.order < self.order or len(self.waiters) == 1:
+            self.waiters.move_to_end(waiter, last=False)
+            self._follow_head()
 
     def remove(self, waiter: "Waiter") -> None:
         if waiter not in self.waiters:
@@ -195,203 +200,122 @@ class Lane:
         if not was_head:
             return
         if self.waiters:
-            self._promote()
-        for gate in self.gates:
-            waiter.step_out(gate)
+            self._follow_head()
+            self._wake_those_who_could_go()
+        for index, queue in enumerate(self.queues):
             if not self.waiters:
-                gate._lanes.pop((self.gates, self.loop), None)
-                gate._spans_loops &= bool(gate._lanes)
+                self._leave_line(index)
+                queue.lanes.pop(self.key, None)
+                queue.machine.has_waiters = bool(queue.lanes)
+                queue.spans_loops &= bool(queue.lanes)
+            queue.wake_first()
 
     def close(self) -> None:
         for waiter in reversed(list(self.waiters)):
             self.remove(waiter)
 
+    def step_in(self, index: int) -> None:
+        if not self.in_line[index]:
+            queue, self.in_line[index] = self.queues[index], True
+            queue.line.insert(bisect_left(queue.line, self.order, key=_order), self)
+            queue.queued[self.rank] += self.queued[index]
+
+    def step_out(self, index: int) -> None:
+        queue = self.queues[index]
+        was_first = self.in_line[index] and queue.line[:1] == [self]
+        self._leave_line(index)
+        if was_first:
+            queue.wake_first()
+
+    def _leave_line(self, index: int) -> None:
+        queue, was_in_line, self.in_line[index] = self.queues[index], self.in_line[index], False
+        if was_in_line and queue.lanes.get(self.key) is self:  # else it is from before a fork
+            del queue.line[bisect_left(queue.line, self.order, key=_order)]
+            queue.queued[self.rank] -= self.queued[index]
+
+    def _follow_head(self) -> None:
+        indices = range(len(self.queues))
+        for index in indices:
+            self._leave_line(index)
+        self.order = self.head().order
+        for index in indices:
+            self.step_in(index)
+
     def _count(self, waiter: "Waiter", sign: int) -> None:
-        for index, gate in enumerate(self.gates):
-            gate._waiting += sign
-            self.queued[index] += sign * waiter.costs[index]
+        for index, queue in enumerate(self.queues):
+            cost = sign * waiter.costs[index]
+            queue.waiting += sign
+            queue.first_attempts += sign * waiter.is_first_attempt
+            queue.queued[self.rank] += cost * self.in_line[index]
+            self.queued[index] += cost
 
-    def _promote(self) -> None:
-        """Put the new head in line. Wake it, and all behind it that could also go now.
-
-        Waking them one by one would admit one caller for each turn of the event loop.
-        """
-        head = self.head()
-        now = self.gates[0]._clock()
-        for gate in self.gates:
-            head.step_in(gate)
-        if head.woken:
+    def _wake_those_who_could_go(self) -> None:
+        """Waking them one by one would admit one caller for each turn of the event loop."""
+        head, now = self.head(), self.queues[0].clock()
+        if head.is_woken:
             head.expected = now
             return
         head.wake(now)
-        spare = [gate._spare(now) for gate in self.gates]
+        spare = [queue.machine.available(now) for queue in self.queues]
         for waiter in self.waiters:
             spare = [left - cost for left, cost in zip(spare, waiter.costs, strict=True)]
             if min(spare) < 0:
                 break
             waiter.wake(now)
 
+    def look(self, now: float) -> tuple[float, float]:
+        """For the head: return its delay, as `Machine.delay` does, and when to look again."""
+        costs = self.head().costs
+        delays = [
+            math.inf
+            if queue.has_senior(self.order, self.loop, now)
+            else queue.machine.delay(now, cost)
+            for queue, cost in zip(self.queues, costs, strict=True)
+        ]
+        longest = max(delays)
+        for index, delay in enumerate(delays):
+            # Keeping its place through a short wait elsewhere is what stops two busy queues from
+            # starving a lane that needs both. A machine with plenty to spare need not be held up.
+            machine, cost = self.queues[index].machine, costs[index]
+            if delay == longest or (
+                longest <= machine.recovery(cost) and machine.available(now) < 2 * cost
+            ):
+                self.step_in(index)
+            else:
+                self.step_out(index)
+        self.blocker = delays.index(longest)
+        self._slot_time = self.time_at_first(now)
+        self._blocked_since = math.inf if self.blocker else now
+        blocker = self.queues[self.blocker]
+        if longest < math.inf:
+            return longest, longest
+        if blocker.line[0] is self:
+            return longest, blocker.machine.recheck_in(now)
+        return longest, CLAIM_TIME if blocker.spans_loops else math.inf
+
 
 class Waiter:
-    __slots__ = ("costs", "expected", "lane", "parker", "seniority", "woken")
+    __slots__ = (
+        "costs",
+        "dropped_by",
+        "expected",
+        "is_first_attempt",
+        "is_woken",
+        "order",
+        "parker",
+    )
 
-    def __init__(self, lane: Lane, costs: Sequence[float], parker: Parker, now: float) -> None:
-        self.lane = lane
-        self.costs = costs
-        self.seniority = next(_arrivals)
-        self.parker = parker
-        self.woken = False
-        self.expected = now  # when it should next look at the gates
+    def __init__(
+        self, costs: Sequence[float], order: int, parker: Parker, now: float, *, is_first: bool
+    ) -> None:
+        self.costs, self.order, self.parker = costs, order, parker
+        self.is_first_attempt = is_first
+        self.is_woken = False
+        self.expected = now  # when it should next look at the machines
+        self.dropped_by: Queue | None = None
 
     def wake(self, now: float) -> None:
-        if not self.woken:
-            self.woken = True
+        if not self.is_woken:
+            self.is_woken = True
             self.expected = min(self.expected, now)
             self.parker.wake()
-
-    def step_in(self, gate: Gate) -> None:
-        index = bisect_left(gate._line, self.seniority, key=_seniority)
-        if gate._line[index : index + 1] != [self]:
-            gate._line.insert(index, self)
-
-    def step_out(self, gate: Gate) -> None:
-        index = bisect_left(gate._line, self.seniority, key=_seniority)
-        if gate._line[index : index + 1] == [self]:
-            del gate._line[index]
-            if index == 0:
-                gate._wake_first()
-
-    def look(self, now: float) -> tuple[float, float, Gate]:
-        """Return the wait as `Gate._wait` does, when to look again, and the gate in the way."""
-        lane = self.lane
-        if lane.head() is not self:
-            return math.inf, math.inf, lane.gates[0]
-        waits = [
-            math.inf if gate._has_senior(self.seniority, lane.loop, now) else gate._wait(now, cost)
-            for gate, cost in zip(lane.gates, self.costs, strict=True)
-        ]
-        longest = max(waits)
-        for gate, cost, wait in zip(lane.gates, self.costs, waits, strict=True):
-            # Keeping its place through a short wait elsewhere is what stops two busy gates from
-            # starving a waiter that needs both. A gate with plenty to spare need not be held up.
-            if wait == longest or (longest <= gate._recovery(cost) and gate._spare(now) < 2 * cost):
-                self.step_in(gate)
-            else:
-                self.step_out(gate)
-        slowest = lane.gates[waits.index(longest)]
-        if longest < math.inf:
-            return longest, longest, slowest
-        if slowest._line[0] is self:
-            return longest, slowest._recheck_in(now), slowest
-        return longest, CLAIM_TIME if slowest._spans_loops else math.inf, slowest
-
-
-def take_now(
-    gates: tuple[Gate, ...], costs: Sequence[float], now: float, loop: object, *, may_pass: bool
-) -> list[Ticket] | None:
-    """Take from all the gates or from none.
-
-    With `may_pass`, waiters do not stand in the way if there is enough for them as well: a caller
-    that cannot queue should not be refused only because they have yet to run.
-    """
-    for gate, cost in zip(gates, costs, strict=True):
-        if gate._has_senior(math.inf, loop, now) and not (
-            may_pass and gate._spare(now) >= gate._queued_cost() + cost
-        ):
-            return None
-        if gate._wait(now, cost):
-            return None
-    return _take_all(gates, costs, now)
-
-
-def _take_all(gates: tuple[Gate, ...], costs: Sequence[float], now: float) -> list[Ticket]:
-    return [gate._take(now, cost) for gate, cost in zip(gates, costs, strict=True)]
-
-
-def _refuse_if_hopeless(
-    gates: tuple[Gate, ...], costs: Sequence[float], now: float, limit: float
-) -> None:
-    """Refuse a newcomer that has no room to queue, or whose wait is known to pass `limit`."""
-    closed = [gate for gate in gates if gate._waiting >= gate._max_waiters or gate._refuses(now)]
-    if closed or limit < math.inf:
-        waits = {
-            gate: gate._forecast(now, cost, gate._queued_cost())
-            for gate, cost in zip(gates, costs, strict=True)
-        }
-        slowest = max(closed or gates, key=waits.__getitem__)
-        if closed or limit <= 0 or waits[slowest] > limit + EPSILON:
-            raise slowest._rejection(waits[slowest])
-
-
-def _refuse_to_block_own_loop(gates: tuple[Gate, ...]) -> None:
-    if thread := loop_thread():
-        for gate in gates:
-            lanes = gate._lanes.values()
-            if gate._is_held_by(thread) or any(lane.thread == thread for lane in lanes):
-                raise RuntimeError(
-                    f"this would block the event loop while waiting for its own tasks at {gate!r}: "
-                    "use the async form (`async with`, `async for` or `await`)"
-                )
-
-
-async def wait_at(
-    gates: tuple[Gate, ...],
-    costs: Sequence[float],
-    runtime: Runtime,
-    patience: float,
-    max_wait: float,
-) -> list[Ticket]:
-    """Take `costs` from `gates` at one instant, waiting in line as long as both limits allow."""
-    limit = min(patience, max_wait)
-    loop = runtime.loop()
-    waiter = None
-    try:
-        with LOCK:
-            for gate in gates:
-                began = gate._now()
-                if gate._spans_loops and len(gate._lanes) > len(gate._line):
-                    gate._close_dead_lanes()  # passed while stalled, they are in no line
-            clock = gate._clock
-            cannot_queue = limit <= 0 or any(each._waiting >= each._max_waiters for each in gates)
-            if tickets := take_now(gates, costs, began, loop, may_pass=cannot_queue):
-                return tickets
-            _refuse_if_hopeless(gates, costs, began, limit)
-            if not runtime.is_async:
-                _refuse_to_block_own_loop(gates)
-            lane = gate._lanes.get((gates, loop)) or Lane(gates, loop)
-            waiter = Waiter(lane, costs, runtime.parker(), began)
-            lane.add(waiter)
-
-        while True:
-            with LOCK:
-                now = clock()
-                left = began + limit - now
-                wait, timeout, slowest = waiter.look(now)
-                if not wait:
-                    tickets = _take_all(gates, costs, now)
-                    break
-                if wait < math.inf and (wait > max(left, 0) + EPSILON or slowest._refuses(now)):
-                    raise slowest._rejection(wait)
-                if left <= EPSILON:
-                    if patience < max_wait:
-                        raise OutOfTime
-                    raise slowest._rejection(slowest._forecast(now, 1, slowest._queued_cost()))
-                timeout = min(timeout, left)
-                waiter.parker = runtime.parker()
-                waiter.woken, waiter.expected = False, now + timeout
-            gate = slowest
-            await park(waiter.parker, clock, timeout, certain=wait < math.inf)
-            if runtime.is_cancelled():  # in the same tick as the wake-up
-                await runtime.checkpoint()
-    finally:
-        if waiter is not None:
-            with LOCK:
-                waiter.lane.remove(waiter)
-
-    if report.listeners:
-        try:
-            report.emit(events.Waited(gate.name, gate._kind, now - began))
-        except BaseException:
-            exit_all(gates, tickets, UNUSED)
-            raise
-    return tickets

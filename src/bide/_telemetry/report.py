@@ -3,20 +3,26 @@
 import contextlib
 import logging
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from .. import events
 from .._callables import callback, name_of
 
-Outcome: TypeAlias = Literal["success", "error", "gave_up", "rejected"]
+CallOutcome: TypeAlias = Literal["success", "error", "gave_up", "rejected"]
 
 logger = logging.getLogger("bide")
 
 listeners: list[Callable[[events.Event], object]] = []
-# Told the policy's name and the outcome of each call that was not cancelled. Metrics need that of
-# every success, which is too frequent to make an event for.
-call_observers: list[Callable[[str | None, Outcome], object]] = []
+# Told the policy's name, the outcome and the starting time of each call that was not cancelled.
+# Metrics need that of every success, which is too frequent to make an event for.
+call_observers: list[Callable[[str | None, CallOutcome, float], object]] = []
+# Told the policy's name, and the numbers of the attempt and its copy, as an attempt begins. Each
+# returns a function to call with the attempt's error, or None, as it ends.
+tracers: list[Callable[[str | None, int, int], Callable[[BaseException | None], object]]] = []
+# The public guards that exist.
+live_guards: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Told of each guard that is made, or whose state or limit changes. An event has only its name.
 guard_observers: list[Callable[[Any], object]] = []
 
@@ -63,19 +69,19 @@ def _tell(registry: list[Callable[[Any], object]], news: object) -> None:
         try:
             listener(news)
         except Exception as error:
-            _log_failure(listener, error)
+            log_failure(listener, error)
 
 
-def count_call(name: str | None, outcome: Outcome) -> None:
+def count_call(name: str | None, outcome: CallOutcome, started: float) -> None:
     # Not through `_tell`: this is on the path of every success.
     for observer in call_observers.copy():
         try:
-            observer(name, outcome)
+            observer(name, outcome, started)
         except Exception as error:
-            _log_failure(observer, error)
+            log_failure(observer, error)
 
 
-def _log_failure(listener: object, error: Exception) -> None:
+def log_failure(listener: object, error: Exception) -> None:
     # Not exc_info: it would print the text of the user's error, which is this one's context.
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("listener %r raised %s\n%s", name_of(listener), type(error).__name__, frames)

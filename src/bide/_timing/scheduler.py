@@ -18,11 +18,12 @@ from .backoff import default_rng
 
 Cause: TypeAlias = Literal["backoff", "hint"] | GuardKind
 Reason: TypeAlias = (
-    Literal["attempts", "backoff", "total_timeout", "max_retry_after", "budget", "exhausted"]
+    Literal["attempts", "backoff", "total_timeout", "deadline", "max_retry_after", "budget"]
+    | Literal["exhausted", "stop"]
     | GuardKind
 )
 # A guard's kind, the seconds for which it is known to admit nobody, and its `max_wait`.
-Hold: TypeAlias = tuple[GuardKind, float, float]
+KnownWait: TypeAlias = tuple[GuardKind, float, float]
 
 MOST_HINT_JITTER = 10.0
 # A guard that is late by less than this is late only through rounding.
@@ -32,7 +33,7 @@ _ROUNDING = 1e-9
 class Scheduler:
     """The schedule of one series of tries."""
 
-    __slots__ = ("_attempts", "_backoff", "_deadline", "_delays", "_max_hint")
+    __slots__ = ("_attempts", "_backoff", "_delays", "_max_hint", "deadline")
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Scheduler:
         self._backoff = backoff
         self._delays = iter(backoff)
         self._attempts = attempts
-        self._deadline = deadline
+        self.deadline = deadline
         self._max_hint = max_hint
 
     def decide(
@@ -52,21 +53,22 @@ class Scheduler:
         now: float,
         tries: int,
         hint: float | None = None,
-        holds: Iterable[Hold] = (),
+        known_waits: Iterable[KnownWait] = (),
         *,
         spread_hint: bool = True,
+        skip_backoff: bool = False,
     ) -> tuple[float, Cause] | Reason:
         """After `tries` tries, return the wait and what set its length, or the reason to stop."""
         if tries >= self._attempts:
             return "attempts"
         try:
-            delay = next(self._delays)
+            delay = 0.0 if skip_backoff else next(self._delays)
         except StopIteration:
             return "backoff"
         if type(delay) is not float or not 0 <= delay < math.inf:
             delay = duration("each delay of backoff", delay)
         cause: Cause = "backoff"
-        time_left = self._deadline - now
+        time_left = self.deadline - now
 
         if hint is not None:
             if hint > self._max_hint:
@@ -79,7 +81,7 @@ class Scheduler:
                 delay, cause = hint, "hint"
 
         own_delay = delay
-        for kind, wait, max_wait in holds:
+        for kind, wait, max_wait in known_waits:
             if wait - own_delay > max_wait + _ROUNDING or wait == math.inf:
                 return kind
             if wait > delay:

@@ -1,0 +1,26 @@
+"""How long a call waits for a breaker whose `max_wait` is unset. No I/O.
+
+An instant rejection would let a batch's workers burn through their jobs in a blip. A long wait
+would tie up a service.
+"""
+
+from .._errors import CircuitOpenError
+from .protocol import InnerCaller
+
+# What each call may wait, however old the outage is.
+_EACH_CALL = 1.0
+# Callers wait for an outage until it is this old. Threads are scarce, so they stop sooner.
+_ASYNC_PATIENCE, _BLOCKING_PATIENCE = 60.0, 10.0
+
+
+def outage_wait_left(caller: InnerCaller, waited: float, age: float, *, is_crowded: bool) -> float:
+    """The seconds left for a call that has `waited` in all, in an outage that is `age` old."""
+    situation = caller.situation
+    if not caller.may_retry or any(has(CircuitOpenError()) for has in situation.fallbacks):
+        return 0.0
+    if situation.batch is not None:
+        return situation.batch.max_wait - waited
+    if is_crowded or situation.is_serving:
+        return _EACH_CALL - waited
+    patience = _ASYNC_PATIENCE if caller.is_async else _BLOCKING_PATIENCE
+    return max(_EACH_CALL - waited, patience - age)

@@ -1,0 +1,182 @@
+"""What a user says once for all the calls beneath: a deadline, a priority, that this is a batch.
+
+A block never resets its context variable with a token, since it may end in another task or out of
+order, as in generators that interleave. It is marked as ended, and ended blocks are skipped.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+
+from .._args import Duration, duration
+from .._errors import RejectedError
+from .clock import Clock, current_clock
+
+Priority: TypeAlias = Literal["critical", "normal", "background"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+
+class Limit:
+    """A time limit on everything inside a block. With `seconds=None`, it lifts the outer ones."""
+
+    __slots__ = ("_clock", "_due", "has_ended", "on_end", "outer")
+
+    def __init__(self, seconds: float | None, clock: Clock) -> None:
+        self._clock = clock
+        self._due = None if seconds is None else clock() + seconds
+        self.has_ended = False
+        self.on_end: set[Callable[[], None]] = set()
+        self.outer = _innermost(limits.get())
+        limits.set(self)
+
+    def end(self) -> None:
+        self.has_ended = True
+        limits.set(_innermost(limits.get()))
+        while self.on_end:
+            self.on_end.pop()()
+
+    def in_force(self) -> Iterator["Limit"]:
+        """This limit and those around it, as far as they still apply."""
+        limit = _innermost(self)
+        while limit is not None and limit._due is not None:
+            yield limit
+            limit = _innermost(limit.outer)
+
+    def time_left(self) -> float:
+        """The seconds until the earliest limit in force, which may be negative."""
+        own = math.inf
+        if not self.has_ended:
+            if self._due is None:
+                return own
+            own = self._due - self._clock()
+        return own if self.outer is None else min(own, self.outer.time_left())
+
+
+def _innermost(limit: Limit | None) -> Limit | None:
+    while limit is not None and limit.has_ended:
+        limit = limit.outer
+    return limit
+
+
+limits: ContextVar[Limit | None] = ContextVar("bide.limits", default=None)
+
+
+def seconds_left() -> float:
+    limit = limits.get()
+    return math.inf if limit is None else limit.time_left()
+
+
+def time_left() -> float | None:
+    """Return the seconds until the earliest deadline or policy's timeout, or `None` without one."""
+    left = seconds_left()
+    return None if left == math.inf else max(0.0, left)
+
+
+class _Deadline:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        self._limit = Limit(self._seconds, current_clock())
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._limit.end()
+
+
+def deadline(seconds: Duration | None) -> _Deadline:
+    """In a `with` block, bound every policy, guard and bide client to `seconds` from now.
+
+    The earliest limit wins, and zero or less has already passed. `None` lifts the limits outside.
+    It cancels nothing but the attempts of policies.
+    """
+    if seconds is None:
+        return _Deadline(None)
+    if isinstance(seconds, timedelta):
+        seconds = seconds.total_seconds()
+    if isinstance(seconds, int | float) and (seconds < 0 or seconds == math.inf):
+        return _Deadline(max(0.0, seconds))
+    return _Deadline(duration("seconds", seconds))
+
+
+class Batch(Protocol):
+    """One run of `bide.map`, as the policies beneath it see it."""
+
+    max_wait: float
+
+    def begin_wait(self, cause: str, name: str | None) -> None:
+        """Hear that a call waits for a kind of guard, a "hint" or its "backoff"."""
+
+    def end_wait(self) -> None: ...
+
+    def got_through(self) -> None:
+        """Hear that a call which had waited has succeeded, or that one made progress."""
+
+
+class Request:
+    """One inbound request, under the ASGI middleware. Tasks that it started may outlive it."""
+
+    is_open = True
+
+
+class Situation(NamedTuple):
+    """What is known of the code that makes a call."""
+
+    priority: Priority = "normal"
+    batch: Batch | None = None
+    request: Request | None = None
+    # Each says whether a fallback further out has an answer for a rejection.
+    fallbacks: tuple[Callable[[RejectedError], object], ...] = ()
+
+    @property
+    def is_serving(self) -> bool:
+        return self.request is not None and self.request.is_open
+
+
+class Change:
+    """A `with` block in which some fields of the situation are changed."""
+
+    __slots__ = ("_fields", "_is_inherited", "_outer", "has_ended", "situation")
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        outer = self._outer = _changes.get()
+        # A task keeps the situation that it was started in, even after that block has ended.
+        self._is_inherited = outer is not None and outer.has_ended
+        self.has_ended = False
+        self.situation: Situation = situation()._replace(**self._fields)
+        _changes.set(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.has_ended = True
+        if _changes.get() is self:
+            _changes.set(self._restored())
+
+    def _restored(self) -> "Change | None":
+        outer = self._outer
+        if outer is not None and outer.has_ended and not self._is_inherited:
+            return outer._restored()
+        return outer
+
+
+_changes: ContextVar[Change | None] = ContextVar("bide.situation", default=None)
+_ORDINARY = Situation()
+
+
+def situation() -> Situation:
+    change = _changes.get()
+    return _ORDINARY if change is None else change.situation
+
+
+def priority(level: Priority) -> Change:
+    """In a `with` block, have local queues serve these calls before those of a lower `level`.
+
+    The levels are `"critical"`, `"normal"` and `"background"`.
+    """
+    clean = level.strip().lower() if isinstance(level, str) else level
+    if clean not in PRIORITIES:
+        raise ValueError(f"priority must be 'critical', 'normal' or 'background', not {level!r}")
+    return Change(priority=clean)
