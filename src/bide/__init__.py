@@ -1,6 +1,6 @@
 """Retries, circuit breakers and rate limits on one scheduler, for asyncio, trio and threads."""
 
-from . import events
+from . import events, guards
 from ._errors import (
     AttemptTimeoutError,
     BideError,
@@ -19,14 +19,18 @@ from ._guards.bucket import TokenBucket
 from ._guards.bulkhead import Bulkhead, BulkheadStatistics
 from ._guards.charge import Charge
 from ._guards.limiter import LimiterStatistics
+from ._guards.shells import live_guards
 from ._guards.window import SlidingWindow
 from ._patterns.delays import Delays, delays
 from ._patterns.fallback import fallback
 from ._patterns.keyed import Keyed
 from ._run.attempt import Attempt
 from ._run.budget import BudgetStatistics, RetryBudget
+from ._run.defaults import policy
+from ._run.forms import current_attempt
 from ._run.hedge import Hedge
 from ._run.policy import Policy, retrying
+from ._runtime.context import deadline, priority, time_left
 from ._telemetry.report import subscribe
 from ._timing.backoff import Constant, Decorrelated, Exponential, Fibonacci, Linear
 from .events import BreakerState
@@ -64,9 +68,16 @@ __all__ = [
     "TokenBucket",
     "TotalTimeoutError",
     "TryAgain",
+    "current_attempt",
+    "deadline",
     "delays",
     "events",
     "fallback",
+    "guards",
+    "live_guards",
+    "policy",
+    "priority",
     "retrying",
     "subscribe",
+    "time_left",
 ]

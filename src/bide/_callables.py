@@ -1,5 +1,6 @@
 """Telling kinds of callable apart, so that none is left silently unprotected."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -37,13 +38,19 @@ def callback(name: str, value: F, *, may_be_async: bool = False) -> F:
     return value
 
 
+def _runs_later(fn: Any, what: str) -> MisuseError:
+    return MisuseError(
+        f"{name_of(fn)} {what}, so its work is done after the call returns: "
+        "protect the calls inside it or the code that uses it, or see `policy.stream`"
+    )
+
+
 def refuse_generator(fn: Any) -> None:
     body = _implementation(fn)
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
-        raise MisuseError(
-            f"{name_of(fn)} is a generator function, so its work is done after the call returns: "
-            "protect the calls inside it, or the code that iterates over it"
-        )
+        raise _runs_later(fn, "is a generator function")
+    if getattr(body, "__globals__", None) is vars(contextlib) and body.__code__.co_name == "helper":
+        raise _runs_later(fn, "makes a context manager")
 
 
 def decorate(
@@ -62,11 +69,12 @@ def decorate(
     return functools.wraps(fn, updated=("__dict__",) if inspect.isroutine(fn) else ())(wrapper)
 
 
-def refuse_awaitable(fn: Any, result: object) -> None:
-    """Raise if a blocking form got an awaitable, whose work would run unprotected.
+# Types whose values are known to be finished work. Looking here is far cheaper than the tests below.
+finished_types: set[type] = {type(None)}
+_MOST_FINISHED_TYPES = 1000  # a program may make classes without end
 
-    Callers first test for `__await__`, which is ten times cheaper than this call.
-    """
+
+def refuse_awaitable(fn: Any, result: object) -> None:
     if inspect.isawaitable(result):
         if inspect.iscoroutine(result):
             result.close()
@@ -74,6 +82,22 @@ def refuse_awaitable(fn: Any, result: object) -> None:
             f"{name_of(fn)} returned an awaitable to a blocking form, which cannot protect it: "
             "make it an `async def`, or use `await policy.call(fn, ...)`"
         )
+
+
+def refuse_unfinished(fn: Any, result: object) -> None:
+    """Raise if a blocking form got something whose work would run later, unprotected."""
+    refuse_awaitable(fn, result)
+    kind = type(result)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        # A generator expression is over a result that has been fetched.
+        if result.__name__ != "<genexpr>":
+            raise _runs_later(fn, "returned a generator")
+    elif kind.__module__ == "contextlib" and hasattr(result, "gen"):
+        raise _runs_later(fn, "makes a context manager")
+    elif hasattr(kind, "__next__") and hasattr(kind, "initial_metadata"):
+        raise _runs_later(fn, "returned a gRPC stream")
+    elif len(finished_types) < _MOST_FINISHED_TYPES:
+        finished_types.add(kind)
 
 
 def require_awaitable(fn: Any, result: Awaitable[T]) -> Awaitable[T]:

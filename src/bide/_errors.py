@@ -1,6 +1,5 @@
 """bide's errors, and the note that it leaves on the user's."""
 
-import itertools
 from typing import Any, Literal, TypeAlias
 
 from ._args import Duration, duration
@@ -110,39 +109,37 @@ def plural(amount: float, noun: str) -> str:
 
 GAVE_UP = "bide gave up"
 NO_RETRY = "bide did not retry: this came after attempt.no_retry()"
-sequence = itertools.count(1)
 
 
 class Note(str):
-    """A note that knows when it was left, since one error object may be raised by many calls.
+    """A note that knows where it was left, since one error object may be raised by many calls.
 
-    Pickled, it is a plain string, which is taken to be fresh from another process.
+    Pickled, it is a plain string.
     """
 
-    stamp: float
+    origin: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
 
 
-def leave_note(holder: object, topic: str, detail: str, stamp: float) -> None:
+def leave_note(holder: object, topic: str, detail: str = "", origin: object = None) -> None:
     """Leave one note on `topic`, in place of an inner policy's or an earlier call's."""
     note = Note(topic + detail)
-    note.stamp = stamp
+    note.origin = origin
     others = [each for each in getattr(holder, "__notes__", ()) if not each.startswith(topic)]
     # Not add_note(): it fails on exceptions that are frozen dataclasses.
     vars(holder)["__notes__"] = [*others, note]
 
 
-def find_note(error: BaseException, topic: str, since: float) -> str | None:
-    """A note on `error`, its causes, its members or its response, stamped `since` or later."""
+def find_notes(error: BaseException, topic: str) -> list[str]:
+    """The notes on `topic` that `error`, its causes, its members and their responses have."""
+    found: list[str] = []
     for link in related(error, context=False):
         for holder in (link, getattr(link, "response", None)):
-            notes = getattr(holder, "__notes__", None)
-            for note in notes if isinstance(notes, list) else ():
-                if note.startswith(topic) and getattr(note, "stamp", since) >= since:
-                    return str(note)
-    return None
+            if type(notes := getattr(holder, "__notes__", None)) is list:
+                found += [note for note in notes if note.startswith(topic)]
+    return found
 
 
 def related(

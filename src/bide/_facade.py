@@ -1,7 +1,8 @@
 """Public objects hold an inner one, so that the inside can use plain names and still be private."""
 
+import copy
 import inspect
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 T = TypeVar("T", covariant=True)
 
@@ -9,6 +10,10 @@ T = TypeVar("T", covariant=True)
 class Facade(Generic[T]):
     __slots__ = ()
     _inner: T
+
+    def __copy__(self) -> Self:
+        """A copy that shared the inner object would share its state."""
+        return copy.deepcopy(self)
 
 
 def inner_of(facade: Facade[T]) -> T:

@@ -15,7 +15,7 @@ On: TypeAlias = (
 Matcher: TypeAlias = tuple[type[BaseException] | Predicate, ...]
 
 
-def matcher(on: Any) -> Matcher:
+def matcher(on: Any, name: str = "on") -> Matcher:
     """Flatten every accepted form of `on` into one tuple of types and predicates."""
     if isinstance(on, type):
         if issubclass(on, BaseException):
@@ -23,13 +23,13 @@ def matcher(on: Any) -> Matcher:
     elif isinstance(on, tuple | list | set | frozenset):
         flat: Matcher = ()
         for part in on:
-            flat += matcher(part)
+            flat += matcher(part, name)
         return flat
     elif typing.get_origin(on) in (UnionType, typing.Union):
         return matcher(typing.get_args(on))
     elif callable(on):
-        return (callback("on", on),)
-    raise TypeError(f"on must be exception types or a predicate, not {on!r}")
+        return (callback(name, on),)
+    raise TypeError(f"{name} must be exception types or a predicate, not {on!r}")
 
 
 def matches(on: Matcher, error: BaseException) -> bool:

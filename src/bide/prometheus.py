@@ -9,7 +9,7 @@ try:
 except ImportError as error:
     raise ImportError('bide.prometheus needs: pip install "bide[prometheus]"') from error
 
-from ._guards.base import Guard
+from ._guards.protocol import InnerGuard
 from ._telemetry import report
 from ._telemetry.metrics import BUCKETS, MAX_NAMES, TABLE, Labels, Meter, Metric, Record
 
@@ -33,7 +33,7 @@ class _Meter(Meter):
     def catch_up(self) -> None:
         self._publish(self.census.update_all())
 
-    def on_guard(self, guard: Guard) -> None:
+    def on_guard(self, guard: InnerGuard) -> None:
         self._publish(self.census.update(guard))
 
     def _publish(self, changed: Iterable[tuple[Metric, Labels]]) -> None:

@@ -6,9 +6,8 @@ from functools import partial
 import anyio
 
 import bide
-from bide._run import forms as _forms
-from bide._run.hooks import Hooks
-from bide._runtime import async_runtime
+from bide._run.operation import Operation
+from bide._run.perform import perform
 
 SCENARIOS = {}
 
@@ -75,7 +74,7 @@ def assert_idle(*guards):
         statistics = guard.statistics()
         assert statistics.waiting == 0
         assert getattr(statistics, "in_use", 0) == getattr(statistics, "probes", 0) == 0
-        assert not (guard._lanes or guard._line or guard._blocks)
+        assert not (guard._inner.queue.lanes or guard._inner.queue.line or guard._blocks)
 
 
 def meter():
@@ -366,19 +365,18 @@ async def hedged_results_are_closed(trial):
     bulkhead, durations, unclosed = bide.Bulkhead(3), [1, 2, 3], []
     policy = bide.retrying(on=trial.on, hedge=bide.Hedge(1, extra=2), bulkhead=bulkhead)
 
-    class Closing(Hooks):
+    class Closing(Operation):
+        async def start(self, attempt):
+            await trial.call(durations.pop())
+            unclosed.append(result := object())
+            return result
+
         async def discard(self, result):
             unclosed.remove(result)
             await anyio.sleep(0)
 
-    async def body():
-        await trial.call(durations.pop())
-        unclosed.append(result := object())
-        return result
-
     async def victim():
-        attempt = _forms.first_attempt(policy._plan, async_runtime(), None, Closing())
-        unclosed.remove(await _forms.run(attempt, body, (), {}))
+        unclosed.remove(await perform(policy._inner, Closing(), is_async=True))
 
     await trial.run(victim)
     assert not unclosed

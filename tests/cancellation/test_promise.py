@@ -68,7 +68,7 @@ async def test_a_shield_lets_cleanup_through(make):
     [
         in_block,
         decorated,
-        lambda guard, body: called(bide.retrying(on=(), **{guard._kind: guard}), body),
+        lambda guard, body: called(bide.retrying(on=(), **{guard._inner.kind: guard}), body),
         lambda guard, body: called(
             bide.retrying(on=(), limiter=[GUARDS["bucket"](), GUARDS["window"]()]), body
         ),

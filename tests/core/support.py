@@ -11,7 +11,12 @@ import anyio
 import pytest
 
 import bide
+from bide._facade import inner_of
 from bide._runtime import current_clock
+
+
+def kind_of(guard):
+    return inner_of(guard).kind
 
 
 def near(expected):
@@ -99,11 +104,15 @@ async def async_call(policy, service):
     return await policy.call(service)
 
 
-async def blocking_loop(policy, service):
+def loop_over(policy, function):
     for attempt in policy:
         with attempt:
-            result = service.blocking()
+            result = function()
     return result
+
+
+async def blocking_loop(policy, service):
+    return loop_over(policy, service.blocking)
 
 
 async def blocking_decorator(policy, service):
@@ -125,11 +134,11 @@ async def blocking_with(guard, service):
 
 
 async def async_policy(guard, service):
-    return await bide.retrying(on=(), **{guard._kind: guard}).call(service)
+    return await bide.retrying(on=(), **{kind_of(guard): guard}).call(service)
 
 
 async def blocking_policy(guard, service):
-    return bide.retrying(on=(), **{guard._kind: guard}).call_sync(service.blocking)
+    return bide.retrying(on=(), **{kind_of(guard): guard}).call_sync(service.blocking)
 
 
 def _in(*forms):

@@ -42,7 +42,7 @@ async def test_guards_do_not_grow_with_calls(window):
     for _ in range(3):
         for _ in range(50):
             await policy.call(Service(OSError, "ok"))
-        sizes.append(size_of(policy._plan))
+        sizes.append(size_of(policy._inner))
     assert sizes[0] == sizes[1] == sizes[2] > 100
 
 
@@ -60,7 +60,7 @@ def test_a_hedge_keeps_a_bounded_sample():
     hedge, sizes = bide.Hedge(), set()
     for _ in range(2):
         for _ in range(1000):
-            hedge._record(1.0)
+            hedge._inner.record(1.0)
         sizes.add(size_of(hedge))
     assert len(sizes) == 1
 

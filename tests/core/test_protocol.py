@@ -7,10 +7,17 @@ import pytest
 
 import bide
 from bide import retrying
-from bide._guards.base import NEUTRAL, SUCCESS, LimiterGuard
-from bide._run import forms as _forms
-from bide._run.hooks import Held, Hooks
-from bide._runtime import BLOCKING, async_runtime, current_clock, run_blocking
+from bide._guards.protocol import (
+    BLOCKING_CALLER,
+    NEUTRAL,
+    SUCCESS,
+    InnerGuard,
+)
+from bide._guards.shells import Shell
+from bide._run.admission import Admission
+from bide._run.operation import Operation
+from bide._run.perform import perform
+from bide._runtime import run_blocking
 from bide._telemetry import report as _report
 
 from .support import (
@@ -29,26 +36,51 @@ from .support import (
 )
 
 
-class Distant(LimiterGuard):
-    """A guard that, like one on a server, finishes its exits only if they are awaited."""
+class _Distant(InnerGuard):
+    kind = "limiter"
+    rejected_error = bide.RateLimitedError
+    is_remote = True
 
-    _rejected_error = bide.RateLimitedError
-    _is_remote = True
-    _on = None
-
-    def __init__(self, refuse_after=None):
+    def __init__(self, refuse_after, verdicts):
         super().__init__(None, None)
-        self.refuse_after = refuse_after
-        self.verdicts = []
+        self.refuse_after, self.verdicts = refuse_after, verdicts
 
-    async def _enter(self, runtime, patience):
+    async def enter(self, caller):
         if self.refuse_after is not None:
-            await runtime.sleep_until(current_clock(), current_clock()() + self.refuse_after)
-            raise self._rejection(1)
+            await caller.sleep(self.refuse_after)
+            raise self.rejection(1)
         return "ticket"
 
-    async def _exit(self, ticket, verdict):
+    async def exit(self, ticket, verdict, outcome):
         self.verdicts.append(verdict)
+
+
+class Distant(Shell):
+    """A guard that, like one on a server, finishes its exits only if they are awaited."""
+
+    def __init__(self, refuse_after=None):
+        self.verdicts = []
+        super().__init__(_Distant(refuse_after, self.verdicts), is_listed=False)
+
+
+class Serving(Operation):
+    def __init__(self, service):
+        self.service, self.is_async, self.discarded = service, True, []
+
+    async def start(self, attempt):
+        return await self.service() if self.is_async else self.service.blocking()
+
+    async def discard(self, result):
+        self.discarded.append(result)
+
+
+async def run_async(policy, operation):
+    return await perform(policy._inner, operation, is_async=True)
+
+
+async def run_sync(policy, operation):
+    operation.is_async = False
+    return run_blocking(perform(policy._inner, operation, is_async=False))
 
 
 class Interrupt(BaseException):
@@ -173,21 +205,20 @@ async def test_an_interrupt_in_a_hedged_copy_does_not_become_a_group(form, copie
 
 
 async def test_a_copys_error_that_an_adapter_calls_local_is_neutral():
-    class Local(Hooks):
+    class Local(Serving):
         def is_local(self, error):
             return True
 
     breaker = bide.CircuitBreaker()
-    plan = retrying(on=(), breaker=breaker, hedge=bide.Hedge(1))._plan
-    attempt = _forms.first_attempt(plan, async_runtime(), None, Local())
-    await _forms.run(attempt, Service(Slow(2), OSError), (), {})
+    policy = retrying(on=(), breaker=breaker, hedge=bide.Hedge(1))
+    await run_async(policy, Local(Service(Slow(2), OSError)))
     assert (breaker.statistics().calls, breaker.statistics().failures) == (1, 0)
 
 
 @every_form
 async def test_each_call_is_counted_even_if_another_observer_is_broken(form, monkeypatch, caplog):
     seen = []
-    observers = [lambda name, outcome: 1 / 0, lambda name, outcome: seen.append(outcome)]
+    observers = [lambda *_: 1 / 0, lambda name, outcome, started: seen.append(outcome)]
     monkeypatch.setattr(_report, "call_observers", observers)
     assert await form(retrying(on=()), Service()) == "ok"
     assert seen == ["success"]
@@ -240,75 +271,59 @@ async def test_an_exit_stack_frees_a_slot_while_another_task_enters_in_its_clean
 async def test_guards_that_outlast_a_call_await_their_exit_only_if_they_are_released(released):
     guard = Distant()
     policy = retrying(on=(), limiter=guard, bulkhead=(bulkhead := bide.Bulkhead(1)))
-    held = Held(policy._plan, [bulkhead._try_enter(BLOCKING), "ticket"])
-    held.outlive(policy)
+    admission = Admission(policy._inner.lineup, BLOCKING_CALLER)
+    await admission.enter()
+    held = admission.detach()
     if released:
-        await held.release()
+        await held.end()
     del held
     assert (guard.verdicts, bulkhead.statistics().in_use) == ([SUCCESS] * released, 0)
 
 
-class Tidy(Hooks):
-    def __init__(self):
-        self.discarded = []
-
-    async def discard(self, result):
-        self.discarded.append(result)
-
-
-async def run_async(plan, hooks, service):
-    attempt = _forms.first_attempt(plan, async_runtime(), None, hooks)
-    return await _forms.run(attempt, service, (), {})
-
-
-async def run_sync(plan, hooks, service):
-    attempt = _forms.first_attempt(plan, BLOCKING, None, hooks)
-    return _forms.run_sync(attempt, service.blocking, (), {})
-
-
 @pytest.mark.parametrize("run", [run_async, run_sync])
 async def test_an_adapter_discards_only_the_results_that_the_caller_does_not_get(run):
-    hooks = Tidy()
-    plan = retrying(on=(), until=lambda result: result == "c")._plan
-    assert await run(plan, hooks, Service(*"abc")) == "c"
-    assert hooks.discarded == ["a", "b"]
+    operation = Serving(Service(*"abc"))
+    assert await run(retrying(on=(), until=lambda result: result == "c"), operation) == "c"
+    assert operation.discarded == ["a", "b"]
 
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
 async def test_an_error_that_an_adapter_calls_local_is_neutral(run):
-    class Local(Hooks):
+    class Local(Serving):
         def is_local(self, error):
             return isinstance(error, ValueError)
 
     breaker = bide.CircuitBreaker()
-    plan = retrying(on=Exception, breaker=breaker)._plan
-    assert await run(plan, Local(), Service(ValueError, OSError, "ok")) == "ok"
+    policy = retrying(on=Exception, breaker=breaker)
+    assert await run(policy, Local(Service(ValueError, OSError, "ok"))) == "ok"
     assert (breaker.statistics().calls, breaker.statistics().failures) == (2, 1)
 
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
 async def test_a_result_is_discarded_if_until_raises(run):
-    hooks = Tidy()
+    operation = Serving(Service("a"))
     with pytest.raises(ValueError):
-        await run(retrying(on=(), until=int)._plan, hooks, Service("a"))
-    assert hooks.discarded == ["a"]
+        await run(retrying(on=(), until=int), operation)
+    assert operation.discarded == ["a"]
 
 
 @pytest.mark.parametrize("run", [run_async, run_sync])
 @pytest.mark.parametrize("keeps", [True, False])
 async def test_a_slot_outlasts_the_call_only_if_an_adapter_keeps_it(run, keeps):
-    class Streaming(Hooks):
-        may_keep = True
+    class Streaming(Serving):
+        may_outlast = True
 
-        def keep(self, result, held):
-            self.held = held
+        def outlasts(self, result):
             return keeps
 
-    bulkhead, hooks = bide.Bulkhead(1), Streaming()
-    await run(retrying(on=(), bulkhead=bulkhead)._plan, hooks, Service())
+        def keep(self, result, admission):
+            self.held = admission
+
+    bulkhead, operation = bide.Bulkhead(1), Streaming(Service())
+    await run(retrying(on=(), bulkhead=bulkhead), operation)
     assert bulkhead.statistics().in_use == keeps
     if keeps:
-        await hooks.held.release()
+        await operation.held.end()
         assert bulkhead.statistics().in_use == 0
 
 

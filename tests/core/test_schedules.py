@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from bide import Constant, Decorrelated, Exponential, Fibonacci, Linear
-from bide._timing.backoff import Ladder
+from bide._timing.backoff import Ladder, delay_range
 
 GROWING = [Exponential, Linear, Fibonacci]
 ALL = [*GROWING, Constant, Decorrelated]
@@ -69,8 +69,8 @@ def test_decorrelated_is_bounded_by_three_times_the_previous_delay():
 @pytest.mark.parametrize("kind", [*GROWING, Decorrelated])
 def test_no_attempt_number_overflows(kind):
     assert all(0 <= delay <= 5 for delay in first(1600, kind(1, 5)))
-    assert kind(1, 5)._range(10**400)[1] == 5
-    assert kind(0, 5)._range(10**400) == (0, 0)
+    assert delay_range(kind(1, 5), 10**400)[1] == 5
+    assert delay_range(kind(0, 5), 10**400) == (0, 0)
 
 
 @pytest.mark.parametrize("kind", ALL)

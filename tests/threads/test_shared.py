@@ -210,7 +210,7 @@ def test_the_waiters_of_a_stopped_loop_are_passed(monkeypatch, then):
             loop.close()
             with bulkhead:  # they must not keep their room in the queue
                 behind = [in_thread(enter_and_leave, bulkhead) for _ in range(3)]
-                wait_until(lambda: len(bulkhead._line) == 3)
+                wait_until(lambda: len(bulkhead._inner.queue.line) == 3)
             join(*behind)
         assert_idle(bulkhead)
 

@@ -107,7 +107,9 @@ class AdaptiveBulkheadGate(BulkheadGate):
 
     def judge(self, outcome: InnerOutcome) -> Verdict:
         # Other errors are often quick, and would pass for the unloaded latency.
-        is_overload = outcome.error and not outcome.is_cut_short and matches(self.on or (), outcome.error)
+        is_overload = (
+            outcome.error and not outcome.is_cut_short and matches(self.on or (), outcome.error)
+        )
         return FAILURE if is_overload else NEUTRAL
 
     def activity(self) -> Activity:

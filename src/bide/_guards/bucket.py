@@ -16,7 +16,12 @@ TIMER_SLACK = 0.009
 
 class Bucket(Pacer):
     def __init__(
-        self, rate: float, per: Duration, burst: float, penalty: Backoff, max_pause: Duration | Unset
+        self,
+        rate: float,
+        per: Duration,
+        burst: float,
+        penalty: Backoff,
+        max_pause: Duration | Unset,
     ) -> None:
         self.quota = number("rate", rate, positive=True)
         self.per = duration("per", per, positive=True)

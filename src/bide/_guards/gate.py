@@ -209,7 +209,9 @@ class _Wait:
         waited, blockers = now - self._began, self._in_the_way(lane.blocker)
         if blockers is not gates and len(gates) > 1:
             for_slot = lane.time_at_first(now) - self._slot_time
-            waited, other = (waited - for_slot, for_slot) if lane.blocker else (for_slot, waited - for_slot)
+            waited, other = (
+                (waited - for_slot, for_slot) if lane.blocker else (for_slot, waited - for_slot)
+            )
             # The other kind may get in the way while this waiter sleeps.
             others = self._in_the_way(not lane.blocker)
             timeout = min(timeout, max(self._allowance(others, other), CLAIM_TIME))
@@ -242,7 +244,9 @@ class _Wait:
                 if not delay:
                     self._lane.blocker = blocker
                     pairs = zip(gates, self._costs, strict=True)
-                    return [gate.machine.debit(now, cost) for gate, cost in pairs], now - self._began
+                    return [
+                        gate.machine.debit(now, cost) for gate, cost in pairs
+                    ], now - self._began
                 waiter.parker = runtime.parker()
                 waiter.is_woken, waiter.expected = False, now + timeout
             await park(waiter.parker, clock, timeout, certain=delay < math.inf)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import events
 from .._args import UNSET, Duration, Unset, duration, number
@@ -13,7 +13,7 @@ from .._runtime.lock import LOCK
 from .._telemetry import report
 from .._timing.backoff import Backoff, Exponential, Ladder
 from .charge import Charge, LocalCharge
-from .gate import Gate, debit_now, wait_at
+from .gate import Gate, debit_now
 from .machine import Machine
 from .protocol import (
     BLOCKING_CALLER,
@@ -241,7 +241,9 @@ class Limiter(OwnGuard[LimiterGate]):
 
     def set_rate(self, rate: float, per: Duration = 1) -> None:
         """Change the limit, also for callers that are already waiting."""
-        self._inner.set_rate(number("rate", rate, positive=True), duration("per", per, positive=True))
+        self._inner.set_rate(
+            number("rate", rate, positive=True), duration("per", per, positive=True)
+        )
 
     def pause(self, seconds: Duration) -> None:
         """Admit nobody for `seconds`. A longer pause that is under way stands."""

@@ -54,7 +54,8 @@ async def enter_alone(guard: InnerGuard, caller: InnerCaller) -> Ticket:
     try:
         return await guard.enter(caller)
     except RejectedError as rejection:
-        await report_rejection(caller, guard, rejection)
+        if guard.owns(rejection):  # else it is an error that a `Chaos` injects
+            await report_rejection(caller, guard, rejection)
         raise
     except OutOfTime:
         await caller.runtime.checkpoint()
@@ -91,7 +92,7 @@ class Shell(Facade[G]):
         if is_listed:
             with LOCK:
                 report.live_guards.add(self)
-            report.guard_changed(self)
+            report.guard_changed(inner)
 
     _blocks: Blocks
 

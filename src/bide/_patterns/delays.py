@@ -1,11 +1,13 @@
 """`delays()`: the iterator of backoff delays, for reconnect and polling loops."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Self
 
 from .._args import Duration, count_limit, duration, time_limit
-from .._runtime import BLOCKING, Runtime, async_runtime, current_clock, run_blocking
+from .._runtime import Runtime, async_runtime, current_clock, run_blocking
+from .._runtime.frames import runtime_of_loop
 from .._timing.backoff import DEFAULT_BACKOFF, Backoff, schedule
 from .._timing.scheduler import Scheduler
 
@@ -86,7 +88,7 @@ class Delays:
         return self
 
     def __next__(self) -> float:
-        if (delay := run_blocking(self._step(BLOCKING))) is None:
+        if (delay := run_blocking(self._step(runtime_of_loop(sys._getframe(1))))) is None:
             raise StopIteration
         return delay
 

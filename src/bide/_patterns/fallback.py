@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import events
-from .._callables import AnyFunction, callback, decorate, is_async, name_of, refuse_awaitable
+from .. import _callables, events
+from .._callables import AnyFunction, callback, decorate, is_async, name_of
 from .._errors import MisuseError
 from .._match import On, matcher, matches
 from .._runtime import BLOCKING, Runtime, async_runtime
@@ -24,8 +24,8 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
     callback("handler", handler, may_be_async=True)
     accepted = matcher(on)
 
-    def applies(fn: AnyFunction, error: Exception, runtime: Runtime, mark: Any) -> bool:
-        if isinstance(error, MisuseError) or runtime.is_interrupted(error, mark):
+    def applies(fn: AnyFunction, error: Exception, runtime: Runtime, baseline: Any) -> bool:
+        if isinstance(error, MisuseError) or runtime.is_interrupted(error, baseline):
             return False
         if (applicable := matches(accepted, error)) and report.listeners:
             report.emit(events.FallbackUsed(name_of(fn), error))
@@ -34,11 +34,11 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
     def wrap_async(fn: AnyFunction) -> AnyFunction:
         async def with_fallback(*args: Any, **kwargs: Any) -> Any:
             runtime = async_runtime()
-            mark = runtime.mark()
+            baseline = runtime.baseline()
             try:
                 return await fn(*args, **kwargs)
             except Exception as error:
-                if not applies(fn, error, runtime, mark):
+                if not applies(fn, error, runtime, baseline):
                     raise
                 result = handler(error, *args, **kwargs)
                 return await result if inspect.isawaitable(result) else result
@@ -50,15 +50,15 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
             raise TypeError(f"the blocking {name_of(fn)} needs a plain handler, not {handler!r}")
 
         def with_fallback(*args: Any, **kwargs: Any) -> Any:
-            mark, source = BLOCKING.mark(), fn
+            baseline, source = BLOCKING.baseline(), fn
             try:
                 result = fn(*args, **kwargs)
             except Exception as error:
-                if not applies(fn, error, BLOCKING, mark):
+                if not applies(fn, error, BLOCKING, baseline):
                     raise
                 result, source = handler(error, *args, **kwargs), handler
-            if hasattr(result, "__await__"):
-                refuse_awaitable(source, result)
+            if type(result) not in _callables.finished_types:
+                _callables.refuse_unfinished(source, result)
             return result
 
         return with_fallback

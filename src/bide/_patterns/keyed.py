@@ -9,7 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from .._args import count
 from .._callables import callback, name_of
-from .._guards.base import Activity, Guard
+from .._facade import Frozen, inner_of
+from .._guards.protocol import Activity
+from .._guards.shells import Shell
 from .._run.budget import RetryBudget
 from .._run.hedge import Hedge
 from .._run.policy import Policy
@@ -22,7 +24,13 @@ V = TypeVar("V")
 _CANDIDATES = 16
 
 
-class Keyed(Generic[K, V]):
+def _activity(value: object) -> Activity:
+    shells = inner_of(value).shells() if isinstance(value, Policy) else [value]
+    inners = [inner_of(each) for each in shells if isinstance(each, Shell)]
+    return max([inner.activity() for inner in inners], default=Activity.AT_REST)
+
+
+class Keyed(Frozen, Generic[K, V]):
     """`keyed[key]` gives the guard or policy for `key`, made by `factory(key)` on first use.
 
     Past `max_keys`, the least recently used is dropped, preferring one that is at rest. One that is
@@ -41,7 +49,7 @@ class Keyed(Generic[K, V]):
             if (value := self._find(key)) is not None:
                 return value
         made = self._factory(key)
-        if not isinstance(made, Guard | Policy | RetryBudget | Hedge):
+        if not isinstance(made, Shell | Policy | RetryBudget | Hedge):
             raise TypeError(f"factory must return a guard or a policy, not {made!r}")
         with LOCK:
             value = self._find(key)  # another thread may have been quicker
@@ -63,9 +71,7 @@ class Keyed(Generic[K, V]):
     def _drop_one(self) -> None:
         ranks: dict[K, Activity] = {}
         for key, value in itertools.islice(self._kept.items(), _CANDIDATES):
-            ranks[key] = (
-                value._activity() if isinstance(value, Guard | Policy) else Activity.AT_REST
-            )
+            ranks[key] = _activity(value)
             if ranks[key] is Activity.AT_REST:
                 break
         for key in ranks:

@@ -1,366 +1,248 @@
-"""One attempt under a policy: its guards, its timeout, and what its outcome means.
+"""The public view of a try, and the loop that hands them out."""
 
-Every form takes the same steps: `_try_begin` or else `_begin`; the call; `_succeed` or `_fail`;
-and, if that asked for a retry, `_next`.
-"""
-
+import contextlib
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+import sys
+import warnings
+from types import FrameType
+from typing import Any, Self, cast
 
-from .. import events
-from .._errors import (
-    AttemptTimeoutError,
-    MisuseError,
-    RejectedError,
-    TotalTimeoutError,
-    TryAgain,
+from .._errors import MisuseError, OutOfTime, RejectedError
+from .._runtime import (
+    AsyncRuntime,
+    Runtime,
+    async_runtime,
+    is_task_cancelled,
+    read_clock,
+    run_blocking,
 )
-from .._guards.base import (
-    FAILURE,
-    NEUTRAL,
-    SUCCESS,
-    OutOfTime,
-    Pending,
-    Ticket,
-    before_refusing,
-    exit_all,
-)
-from .._match import leaves, matches
-from .._runtime import AsyncRuntime, Runtime, read_clock, run_blocking
-from .._telemetry import report
-from .hooks import NO_HOOKS, Hooks
+from .._runtime.frames import GENERATOR, block_yields
+from .call import Call
 from .plan import Plan
-from .retries import Retries
+from .trial import Try
 
-if TYPE_CHECKING:
-    from anyio import CancelScope
-
-NEW, RUNNING, FINISHED, RETRYING = range(4)
-_INF = math.inf
+_NEW, _ENTERED, _FINISHED, _RETRYING = range(4)
 
 
 class Attempt:
     """One pass of a retry loop. Enter it once, with `async with` or `with`.
 
-    Attributes:
-        number: Which attempt this is, from 1.
-        last_error: What the attempt before it raised.
+    In a decorated or called function, `bide.current_attempt()` gives it.
     """
 
-    __slots__ = (
-        "_began",
-        "_hooks",
-        "_mark",
-        "_name",
-        "_plan",
-        "_retries",
-        "_runtime",
-        "_scope",
-        "_stage",
-        "_started",
-        "_tickets",
-        "last_error",
-        "number",
-    )
+    __slots__ = ("_stage", "_try")
 
-    _began: float  # when this attempt got past its guards; set only if it has a `_scope`
-    _mark: Any
+    def __init__(self, inner: Try, stage: int = _ENTERED) -> None:
+        self._try, self._stage = inner, stage
 
-    def __init__(
-        self,
-        plan: Plan,
-        runtime: Runtime,
-        name: str | None,
-        started: float,
-        hooks: Hooks = NO_HOOKS,
-    ) -> None:
-        self._plan = plan
-        self._runtime = runtime
-        self._name = name
-        self._started = started  # when the first attempt did
-        self._hooks = hooks
-        self._stage = NEW
-        self._tickets: list[Ticket] = []
-        self._scope: CancelScope | None = None
-        self._retries: Retries | None = None
-        self.number = 1
-        self.last_error: Exception | None = None
+    @property
+    def number(self) -> int:
+        """Which attempt this is, from 1."""
+        return self._try.number
+
+    @property
+    def last_error(self) -> Exception | None:
+        """What the attempt before it raised."""
+        return self._try.last_error
 
     @property
     def time_left(self) -> float | None:
         """The seconds that this attempt has left, or `None` if it has no limit."""
-        plan, now = self._plan, read_clock()
-        began = now if self._scope is None else self._began
-        left = min(began + plan.attempt_timeout, self._started + plan.total_timeout) - now
-        return None if left == _INF else max(0.0, left)
+        left = self._try.time_left()
+        return None if left == math.inf else max(0.0, left)
+
+    @property
+    def target(self) -> Any:
+        """The target that the policy's pool chose for this attempt."""
+        admission = self._try.admission
+        if admission is None or not admission.lineup.has_pool:
+            raise AttributeError("an attempt has a target only if its policy has a `pool`")
+        if (lease := self._try.lease) is None:
+            raise AttributeError("the target is chosen on entry: read it in `async with attempt:`")
+        return lease.target
+
+    def progress(self) -> None:
+        """Say that work advanced: the count of attempts and the backoff start again."""
+        self._try.call.progress()
+
+    def no_retry(self) -> None:
+        """Mark a point of no return, such as a commit: whatever happens next is not retried."""
+        self._try.call.is_final = True
+
+    def observe(self, response_or_headers: object) -> None:
+        """Tell the policy's adaptive limiter what a reply said about the quota."""
+        if self._try.admission is not None:
+            self._try.admission.observe(response_or_headers)
 
     def __repr__(self) -> str:
-        name = "" if self._name is None else f" of {self._name!r}"
-        return f"<Attempt {self.number}{name}>"
+        name = self._try.call.name
+        return f"<Attempt {self.number}{'' if name is None else f' of {name!r}'}>"
 
-    # Beginning.
-
-    def _try_begin(self) -> bool:
-        if self._stage != NEW:
+    def _claim(self, frame: FrameType) -> bool:
+        """Return whether the block that `frame` enters may have a timer and a context."""
+        if self._stage != _NEW:
             raise RuntimeError(
                 "an attempt can be entered only once: go round the loop to get the next"
             )
-        self._stage = RUNNING
-        plan = self._plan
-        if plan.is_plain:
-            self._mark = self._runtime.mark()
+        self._stage = _FINISHED  # unless it is admitted
+        if not (frame.f_code.co_flags & GENERATOR and block_yields(frame)):
             return True
-        try:
-            if not plan.try_admit(self._tickets, self._runtime):
-                return False
-            self._start()
-        except BaseException:
-            self._stage = FINISHED
-            plan.withdraw(self._tickets)
-            raise
-        return True
-
-    async def _begin(self) -> None:
-        plan, retries = self._plan, self._retries
-        self._stage = FINISHED  # unless it is admitted
-        try:
-            patience = self._started + plan.total_timeout - read_clock()
-            try:
-                await plan.admit(self._tickets, self._runtime, patience)
-            except RejectedError as rejection:
-                await before_refusing(self._runtime, rejection)
-                raise
-        except RejectedError as rejection:
-            if retries is None:
-                report.count_call(self._name, "rejected")
-                raise
-            reason = rejection._kind
-        except OutOfTime:
-            raise self._give_up_in_queue()  # noqa: B904
-        except BaseException:
-            if retries is not None:
-                retries.refund()
-            raise
-        else:
-            self._stage = RUNNING
-            return self._start()
-        raise retries.give_up(reason)  # out here, the error keeps its own context
-
-    def _start(self) -> None:
-        plan, runtime = self._plan, self._runtime
-        if plan.budget is not None:
-            if self._retries is None:
-                plan.budget._count_call()
-            else:
-                self._retries.paid = False
-        self._mark = runtime.mark()
-        if (plan.attempt_timeout < _INF or plan.total_timeout < _INF) and runtime.is_async:
-            self._began = now = read_clock()
-            seconds = min(plan.attempt_timeout, self._started + plan.total_timeout - now)
-            self._scope = cast(AsyncRuntime, runtime).cancel_after(seconds)
-            self._scope.__enter__()
-
-    # Ending.
-
-    def _release(self) -> Pending:
-        """The first half of success: the call returned, whatever `until` makes of its result."""
-        self._stage = FINISHED
-        try:
-            if self._scope is not None:
-                self._scope.__exit__(None, None, None)
-        finally:
-            pending = exit_all(self._plan.guards, self._tickets, SUCCESS) if self._tickets else None
-        return pending
-
-    def _succeed(self) -> None:
-        if self._retries is not None:
-            self._retries.succeeded()
-        if report.call_observers:
-            report.count_call(self._name, "success")
-
-    async def _fail(self, raised: BaseException) -> bool:
-        """Return True to retry, or False to let `raised` go on. May raise another in its place."""
-        self._stage = FINISHED
-        plan, tickets, error = self._plan, self._tickets, raised
-        try:
-            if self._scope is not None:
-                error = self._leave_scope(self._scope, raised)
-            if not isinstance(error, Exception) or self._runtime.is_interrupted(error, self._mark):
-                retry = False
-            elif isinstance(error, TotalTimeoutError) and error is not raised:
-                if tickets and plan.breaker and self._had_half_the_time():
-                    verdicts = [NEUTRAL] * (len(tickets) - 1) + [FAILURE]
-                    if pending := exit_all(plan.guards, tickets, verdicts):
-                        await pending
-                raise self._give_up_on_timeout(error, self.number)
-            else:
-                paced = False
-                if tickets and not self._hooks.is_local(error):
-                    paced = await plan.release(tickets, error)
-                retry = self._is_retryable(error) and self._schedule(error, paced=paced)
-            if not retry and error is not raised:
-                raise error
-            return retry
-        finally:
-            del error  # if raised, it holds this frame: a cycle that would keep the caller's too
-            if tickets and (pending := exit_all(plan.guards, tickets, NEUTRAL)):
-                await pending
-
-    def _leave_scope(self, scope: "CancelScope", raised: BaseException) -> BaseException:
-        """Close the timeout's scope, and return the error that the attempt really ended with."""
-        error = raised
-        try:
-            scope.__exit__(type(raised), raised, raised.__traceback__)
-        except BaseException as rest:  # of a group, without this scope's cancellations
-            return rest
-        runtime = cast(AsyncRuntime, self._runtime)
-        # Cleanup may have turned the timeout's cancellation into an error of its own.
-        disguised = (
-            scope.cancel_called
-            and isinstance(raised, Exception)
-            and not isinstance(raised, TimeoutError)
-            and runtime.stems_from_cancellation(raised)
-            and not runtime.is_interrupted(raised, self._mark)
-        )
-        if scope.cancelled_caught or disguised:
-            plan = self._plan
-            own_limit = self._began + plan.attempt_timeout < self._started + plan.total_timeout
-            error = self._timed_out("attempt_timeout" if own_limit else "total_timeout")
-            error.__cause__ = raised
-        return error
-
-    def _timed_out(self, limit: Literal["attempt_timeout", "total_timeout"]) -> Exception:
-        seconds = getattr(self._plan, limit)
-        if report.listeners:
-            report.emit(events.TimedOut(self._name, self.number, limit, seconds))
-        kind = AttemptTimeoutError if limit == "attempt_timeout" else TotalTimeoutError
-        return kind(f"attempt {self.number} was cut short by {limit}={seconds:g}")
-
-    def _had_half_the_time(self) -> bool:
-        """Whether it is fair to blame the dependency for a `total_timeout`."""
-        return self._began - self._started <= self._plan.total_timeout / 2
-
-    def _is_retryable(self, error: Exception) -> bool:
-        plan = self._plan
-        if matches((TryAgain,), error):
-            return True
-        if isinstance(error, ExceptionGroup | RejectedError | MisuseError) and any(
-            isinstance(leaf, MisuseError) or (isinstance(leaf, RejectedError) and plan.owns(leaf))
-            for leaf in leaves(error)
-        ):
-            pass
-        elif matches(plan.on, error):
-            if self._hooks.may_retry(error):
-                return True
-        elif isinstance(error, AttemptTimeoutError) and not hasattr(error, "__notes__"):
-            error.add_note(
-                "Not retried, as the call may have taken effect. "
-                "If it is safe to repeat, add TimeoutError to `on`."
+        if self._try.call.plan.is_timed and self._try.call.is_async:
+            raise MisuseError(
+                "a timeout around `yield` would cancel the generator's consumer: fetch inside the "
+                "attempt and yield outside it, or use `policy.stream`"
             )
-        report.count_call(self._name, "error")
         return False
 
-    def _get_retries(self) -> Retries:
-        if self._retries is None:
-            self._retries = Retries(self._plan, self._name, self._started)
-        return self._retries
-
-    def _schedule(self, error: Exception, *, paced: bool = False, result: Any = None) -> bool:
-        """Return whether a retry follows. Running out on `TryAgain` raises `GaveUpError`."""
-        retries = self._get_retries()
-        retries.result = result
-        reason = retries.schedule(self.number, error, paced=paced)
-        if reason is None:
-            self._stage = RETRYING
-            return True
-        if (final := retries.give_up(reason)) is error:
-            return False
-        try:
-            raise final
-        finally:
-            del final  # as in `_fail`
-
-    def _give_up_in_queue(self) -> Exception:
-        timeout = self._timed_out("total_timeout")
-        timeout.__cause__, timeout.__suppress_context__ = self.last_error, True
-        return self._give_up_on_timeout(timeout, self.number - 1)
-
-    def _give_up_on_timeout(self, error: Exception, attempts: int) -> Exception:
-        retries = self._get_retries()
-        retries.attempts, retries.error = attempts, error
-        return retries.give_up("total_timeout")
-
-    async def _next(self) -> "Attempt":
-        """Wait out the backoff, and return the attempt that follows."""
-        retries = self._get_retries()
-        self._stage = FINISHED
-        self.last_error = None  # or a kept attempt would keep an older error, and its frames
-        await retries.wait(self._runtime)
-        following = Attempt(self._plan, self._runtime, self._name, self._started, self._hooks)
-        following._retries = retries
-        following.number = self.number + 1
-        following.last_error = retries.error
-        return following
-
-    def _forget_errors(self) -> None:
-        """End a call. Its errors' frames hold its attempts, a cycle that would keep them."""
-        if self._retries is not None:
-            del self._retries.error
-        self.last_error = self._retries = None
-
-    # The shells of the loop form.
-
     async def __aenter__(self) -> Self:
-        if not self._runtime.is_async:
-            self._stage = FINISHED
+        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        if not inner.call.is_async:
             raise TypeError("`async with attempt:` needs `async for`; in a `for` loop, use `with`")
-        if not self._try_begin():
-            await self._begin()
+        if not inner.try_enter():
+            await inner.enter()
+        self._stage, inner.view = _ENTERED, self
+        inner.start(is_scoped=is_scoped)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is not None:
-            return await self._fail(error)
-        if pending := self._release():
-            await pending
-        self._succeed()
-        return False
+        inner, self._stage = self._try, _FINISHED
+        if error is None:
+            if pending := inner.succeed():
+                await pending
+            inner.call.succeed()
+        elif await inner.fail(error):
+            self._stage = _RETRYING
+        return self._stage == _RETRYING
 
     def __enter__(self) -> Self:
-        plan = self._plan
-        if plan.guards and self._runtime.is_async:
-            self._begin_without_awaiting()
-        elif not self._try_begin():
-            run_blocking(self._begin())
+        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        if inner.call.is_async:
+            _enter_without_awaiting(inner)
+        elif not inner.try_enter():
+            run_blocking(inner.enter())
+        self._stage, inner.view = _ENTERED, self
+        inner.start(is_scoped=is_scoped)
         return self
 
-    def _begin_without_awaiting(self) -> None:
-        plan, runtime = self._plan, self._runtime
-        breaker = plan.breaker
-        if plan.guards != (breaker,) or not breaker or breaker._max_wait or breaker._is_remote:
-            self._stage = FINISHED
-            raise TypeError("this policy has a guard that may wait: use `async with attempt:`")
-        if not self._try_begin():
-            self._runtime = _NoCheckpoints(cast(AsyncRuntime, runtime))
-            try:
-                run_blocking(self._begin())
-            finally:
-                self._runtime = runtime
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is not None:
-            return run_blocking(self._fail(error))
-        if pending := self._release():
-            run_blocking(pending)
-        self._succeed()
-        return False
+        inner, self._stage = self._try, _FINISHED
+        if error is None:
+            if pending := inner.succeed():
+                run_blocking(pending)
+            inner.call.succeed()
+        elif run_blocking(inner.fail(error)):
+            self._stage = _RETRYING
+        return self._stage == _RETRYING
+
+
+def _suits_plain_with(call: Call) -> bool:
+    """Whether the only guard is a breaker that the async loop can wait for in advance."""
+    lineup = call.lineup
+    return lineup is None or (
+        lineup.guards == (lineup.breaker,) and not (lineup.guards[0].max_wait or lineup.is_remote)
+    )
+
+
+def _enter_without_awaiting(inner: Try) -> None:
+    call, runtime = inner.call, inner.call.runtime
+    if not _suits_plain_with(call):
+        raise TypeError("this policy has a guard that may wait: use `async with attempt:`")
+    if not inner.try_enter():
+        call.runtime, call.may_wait = _NoCheckpoints(cast(AsyncRuntime, runtime)), False
+        try:
+            run_blocking(inner.enter())
+        finally:
+            call.runtime, call.may_wait = runtime, True
 
 
 class _NoCheckpoints(Runtime):
     """For a plain `with` in the async loop, which has made a rejection's checkpoint in advance."""
 
-    is_async = True
-
     def __init__(self, runtime: AsyncRuntime) -> None:
-        self.task, self.mark = runtime.task, runtime.mark
-        self.cancel_after = runtime.cancel_after
+        self.task, self.baseline = runtime.task, runtime.baseline
+
+
+class AttemptLoop:
+    """The iterator of one `for` or `async for` over a policy."""
+
+    __slots__ = ("_attempt", "_plan", "_runtime")
+
+    def __init__(self, plan: Plan, runtime: Runtime | None = None) -> None:
+        self._attempt: Attempt | None = None
+        self._plan, self._runtime = plan, runtime
+        if plan.until is not None or plan.hedge is not None:
+            raise TypeError(
+                "until and hedge need a function to call: use the decorator or `policy.call(fn)`; "
+                "in a loop, `raise TryAgain` retries on a result"
+            )
+
+    async def _retry(self, attempt: Attempt) -> Call:
+        """Wait out the backoff after `attempt`."""
+        if attempt._stage != _RETRYING:
+            problem = "never entered" if attempt._stage == _NEW else "not exited"
+            raise RuntimeError(
+                f"attempt {attempt.number} was {problem}: put the call in `async with attempt:` "
+                "(in a blocking loop, `with attempt:`)"
+            )
+        # An attempt that the user keeps must not keep an older error, and its frames.
+        attempt._stage, attempt._try.last_error = _FINISHED, None
+        await attempt._try.call.back_off()
+        return attempt._try.call
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Attempt:
+        if (attempt := self._attempt) is None:
+            call = Call(self._plan, async_runtime(), self._plan.name, read_clock())
+        elif attempt._stage == _FINISHED:
+            raise StopAsyncIteration
+        else:
+            call = await self._retry(attempt)
+        inner = Try(call)
+        if inner.admission is not None:
+            breaker = inner.admission.lineup.breaker
+            if breaker is not None and not breaker.is_passable() and _suits_plain_with(call):
+                await _wait_for_breaker(inner)
+        attempt = self._attempt = Attempt(inner, _NEW)
+        return attempt
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Attempt:
+        if (attempt := self._attempt) is None:
+            call = Call(self._plan, cast(Runtime, self._runtime), self._plan.name, read_clock())
+        elif attempt._stage == _FINISHED:
+            raise StopIteration
+        else:
+            call = run_blocking(self._retry(attempt))
+        attempt = self._attempt = Attempt(Try(call), _NEW)
+        return attempt
+
+    def __del__(self) -> None:
+        attempt = self._attempt
+        if attempt is not None and attempt._stage == _RETRYING:
+            call = attempt._try.call
+            call.refund()
+            if not is_task_cancelled():
+                warnings.warn(
+                    f"a retry loop was left while {type(call.error).__name__} awaited its retry, "
+                    "so that error is lost: put `break` or `return` inside the attempt's block",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
+
+async def _wait_for_breaker(inner: Try) -> None:
+    """A plain `with` could neither wait, nor make the checkpoint of a rejection."""
+    call = inner.call
+    try:
+        await call.runtime.checkpoint()
+        with contextlib.suppress(RejectedError, OutOfTime):  # entering will raise it
+            if inner.admission is not None and call.plan.stop is None:
+                await inner.admission.check()
+                inner.is_checked = True
+    except BaseException:
+        call.refund()
+        raise

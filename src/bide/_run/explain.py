@@ -3,10 +3,12 @@
 import itertools
 import math
 
-from .._args import duration
+from .._args import UNSET, duration
 from .._errors import plural
+from .._facade import inner_of
+from .._guards.protocol import MAX_RETRY_AFTER
 from .._match import describe
-from .._timing.backoff import Schedule
+from .._timing.backoff import Schedule, delay_range
 from .plan import Plan
 
 _WAITS_SHOWN = 10
@@ -15,7 +17,7 @@ _WAITS_SUMMED = 10_000
 
 def explain(plan: Plan) -> str:
     waits = _wait_ranges(plan)
-    attempts = plan.attempts if len(waits) == _WAITS_SUMMED else len(waits) + 1
+    attempts = plan.most_attempts if len(waits) == _WAITS_SUMMED else len(waits) + 1
     lines = [
         f"Policy{'' if plan.name is None else f' {plan.name!r}'}",
         f"Retries on: {describe(plan.on) if plan.on else 'no error'}"
@@ -28,7 +30,7 @@ def explain(plan: Plan) -> str:
     if len(waits) > _WAITS_SHOWN:
         lines.append(f"Later waits: up to {max(most for _, most in waits[_WAITS_SHOWN:]):g} s")
     if waits and plan.retry_after is not None:
-        most = plan.max_retry_after
+        most = MAX_RETRY_AFTER if plan.max_retry_after is UNSET else plan.max_retry_after
         condition = f", if it is {most:g} s or less" if most < math.inf else ""
         lines.append(f"A server's hint lengthens a wait{condition}")
     if plan.budget:
@@ -40,9 +42,9 @@ def explain(plan: Plan) -> str:
 
 
 def _wait_ranges(plan: Plan) -> list[tuple[float, float]]:
-    count = int(min(plan.attempts - 1, _WAITS_SUMMED))
+    count = int(min(plan.most_attempts - 1, _WAITS_SUMMED))
     if isinstance(plan.backoff, Schedule):
-        return [plan.backoff._range(n) for n in range(count)]
+        return [delay_range(plan.backoff, n) for n in range(count)]
     delays = (duration("backoff", delay) for delay in itertools.islice(plan.backoff, count))
     return [(delay, delay) for delay in delays]
 
@@ -52,6 +54,8 @@ def _steps(plan: Plan) -> list[str]:
         plan.breaker and f"breaker check {plan.breaker!r}",
         plan.bulkhead and f"bulkhead {plan.bulkhead!r}",
         "limiter " + " and ".join(map(repr, plan.limiter)) if plan.limiter else None,
+        *(f"guard {guard!r}" for guard in plan.guards),
+        plan.pool and f"pool {plan.pool!r}",
         plan.breaker and "breaker permit",
         f"timeout of {plan.attempt_timeout:g} s" if plan.attempt_timeout < math.inf else None,
         "the call",
@@ -60,7 +64,7 @@ def _steps(plan: Plan) -> list[str]:
 
 
 def _worst_case(plan: Plan, attempts: float, waiting: float) -> str:
-    calls = attempts * (1 + (plan.hedge._extra if plan.hedge else 0))
+    calls = attempts * (1 + (inner_of(plan.hedge).extra if plan.hedge else 0))
     amount = "any number of calls" if calls == math.inf else plural(calls, "call")
     if attempts > _WAITS_SUMMED:
         waiting *= (attempts - 1) / _WAITS_SUMMED if waiting else 0

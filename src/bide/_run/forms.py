@@ -1,36 +1,25 @@
-"""The loop, call and decorator forms: thin shells that step an `Attempt`."""
+"""The call and decorator forms: thin shells that step a `Try`."""
 
 import functools
 import math
 import sys
-import warnings
-from types import CoroutineType, GeneratorType
-from typing import Any, Self
+from types import CodeType, CoroutineType, FrameType
+from typing import Any
 
-from .._callables import (
-    AnyFunction,
-    is_async,
-    name_of,
-    refuse_awaitable,
-    refuse_generator,
-    require_awaitable,
-)
-from .._errors import TryAgain
-from .._guards.base import SUCCESS, Ticket, exit_all
-from .._runtime import (
-    BLOCKING,
-    Runtime,
-    async_runtime,
-    is_task_cancelled,
-    mark_and_time,
-    read_clock,
-    run_blocking,
-)
+from .. import _callables
+from .._callables import AnyFunction, is_async, name_of, require_awaitable
+from .._facade import inner_of
+from .._guards import protocol
+from .._guards.protocol import SUCCESS, async_caller
+from .._runtime import async_runtime, cancellation, context, read_clock, run_blocking
+from .._runtime.cancellation import baseline_and_time
 from .._telemetry import report
-from .attempt import FINISHED, NEW, RETRYING, Attempt
-from .hooks import NO_HOOKS, Held, Hooks
+from . import exhaustion
+from .attempt import Attempt
+from .call import Call
 from .plan import Plan
 from .race import Race
+from .trial import Try
 
 
 def check_blocking(plan: Plan) -> None:
@@ -45,248 +34,260 @@ def check_blocking(plan: Plan) -> None:
         raise TypeError("an async before_retry needs an async form: make it a plain function")
 
 
-class AttemptLoop:
-    """The iterator of one `for` or `async for` over a policy."""
-
-    __slots__ = ("_attempt", "_plan", "_policy")
-
-    def __init__(self, policy: object, plan: Plan) -> None:
-        self._attempt: Attempt | None = None
-        self._policy = policy  # kept alive, so that a `Keyed` knows that it is in use
-        self._plan = plan
-        if plan.until is not None or plan.hedge is not None:
-            raise TypeError(
-                "until and hedge need a function to call: use the decorator or `policy.call(fn)`; "
-                "in a loop, `raise TryAgain` retries on a result"
-            )
-
-    def _misuse(self, attempt: Attempt) -> RuntimeError:
-        problem = "never entered" if attempt._stage == NEW else "not exited"
-        return RuntimeError(
-            f"attempt {attempt.number} was {problem}: put the call in `async with attempt:` "
-            "(in a blocking loop, `with attempt:`)"
-        )
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Attempt:
-        attempt = self._attempt
-        if attempt is None:
-            plan = self._plan
-            attempt = self._attempt = Attempt(plan, async_runtime(), plan.name, read_clock())
-            if plan.breaker is not None and not plan.breaker._is_passable():
-                await attempt._runtime.checkpoint()  # a plain `with` could not, on rejection
-        elif attempt._stage == FINISHED:
-            raise StopAsyncIteration
-        elif attempt._stage == RETRYING:
-            attempt = self._attempt = await attempt._next()
-        else:
-            raise self._misuse(attempt)
-        return attempt
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Attempt:
-        attempt = self._attempt
-        if attempt is None:
-            attempt = self._attempt = first_attempt(self._plan, BLOCKING, self._plan.name)
-        elif attempt._stage == FINISHED:
-            raise StopIteration
-        elif attempt._stage == RETRYING:
-            attempt = self._attempt = run_blocking(attempt._next())
-        else:
-            raise self._misuse(attempt)
-        return attempt
-
-    def __del__(self) -> None:
-        attempt = self._attempt
-        if attempt is not None and attempt._stage == RETRYING and attempt._retries is not None:
-            attempt._retries.refund()
-            if is_task_cancelled():
-                return
-            warnings.warn(
-                f"a retry loop was left while {type(attempt._retries.error).__name__} awaited its "
-                "retry, so that error is lost: put `break` or `return` inside the attempt's block",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-
-def _accepts(attempt: Attempt, result: Any) -> bool:
-    """Finish a call that returned `result`, or schedule its retry if `until` refuses that."""
-    until = attempt._plan.until
-    if until is None or until(result):
-        attempt._succeed()
-        return True
-    again = TryAgain()
-    # The call may have swallowed a cancellation. A scope's comes again in the backoff.
-    attempt._runtime.is_interrupted(again, attempt._mark)
-    return not attempt._schedule(again, result=result)
-
-
-def _hand_over(attempt: Attempt, result: Any) -> None:
-    tickets = attempt._tickets.copy()
-    if attempt._hooks.keep(result, Held(attempt._plan, tickets)):
-        attempt._tickets.clear()
-
-
-async def run(attempt: Attempt, fn: AnyFunction, args: Any, kwargs: Any) -> Any:
-    """Call an async function until the policy is done, starting with `attempt`."""
-    hooks = attempt._hooks
-    hedge = attempt._plan.hedge if hooks.may_hedge else None
+async def run(call: Call, fn: AnyFunction, current: Try | None) -> Any:
+    """Await a function until the policy is done. Without a `current` try, a retry is due."""
+    operation, args, kwargs = call.operation, call.args, call.kwargs
+    hedge = call.plan.hedge if operation.may_hedge else None
     try:
         while True:
-            if attempt._stage == RETRYING:
-                attempt = await attempt._next()
-            if not attempt._try_begin():
-                await attempt._begin()
+            if current is None:
+                await call.back_off()
+                current = Try(call)
+            if not current.try_enter():
+                await current.enter()
+            current.start()
             try:
                 if hedge is None:
-                    call = fn(*args, **kwargs)
-                    if type(call) is not CoroutineType:
-                        require_awaitable(fn, call)
-                    result = await call
+                    work = fn(*args, **kwargs)
+                    if type(work) is not CoroutineType:
+                        require_awaitable(fn, work)
+                    result = await work
                 else:
                     start = functools.partial(_start_copy, fn, args, kwargs)
-                    result = await Race(attempt, hedge, start).run()
-                if hooks.may_keep:
-                    _hand_over(attempt, result)
+                    result = await Race(current, inner_of(hedge), start).run()
+                if operation.may_outlast:
+                    await current.hand_over(result)
             except BaseException as error:
-                if await attempt._fail(error):
-                    continue
-                raise
-            accepted = False
-            try:
-                if pending := attempt._release():
-                    await pending
-                accepted = _accepts(attempt, result)
-            finally:
-                if not accepted:
-                    await hooks.discard(result)
-            if accepted:
-                return result
+                if not await current.fail(error):
+                    raise
+            else:
+                is_accepted = False
+                try:
+                    if pending := current.succeed(result):
+                        await pending
+                    is_accepted = current.is_accepted(result)
+                finally:
+                    if not is_accepted:
+                        await operation.discard(result)
+                if is_accepted:
+                    return result
+            current.last_error = None
+            current = None
     finally:
-        if attempt._retries is not None:
-            attempt._forget_errors()
+        if call.error is not None:
+            _forget_errors(call, current)
+
+
+def _forget_errors(call: Call, current: Try | None) -> None:
+    """The errors' frames hold the call, a cycle that would keep them."""
+    call.error = call.result = None
+    if current is not None:
+        current.last_error = None
 
 
 def _start_copy(fn: AnyFunction, args: Any, kwargs: Any) -> Any:
     return require_awaitable(fn, fn(*args, **kwargs))
 
 
-def run_sync(attempt: Attempt, fn: AnyFunction, args: Any, kwargs: Any) -> Any:
+def run_sync(call: Call, fn: AnyFunction, current: Try | None) -> Any:
     """Call a blocking function. Not in `run`, where `StopIteration` would become an error."""
-    hooks = attempt._hooks
     try:
         while True:
-            if attempt._stage == RETRYING:
-                attempt = run_blocking(attempt._next())
-            if not attempt._try_begin():
-                run_blocking(attempt._begin())
+            if current is None:
+                run_blocking(call.back_off())
+                current = Try(call)
+            if not current.try_enter():
+                run_blocking(current.enter())
+            current.start()
             try:
-                result = fn(*args, **kwargs)
-                if hasattr(result, "__await__"):
-                    refuse_awaitable(fn, result)
-                elif isinstance(result, GeneratorType) or hasattr(result, "ag_frame"):
-                    refuse_generator(fn)
-                if hooks.may_keep:
-                    _hand_over(attempt, result)
+                result = fn(*call.args, **call.kwargs)
+                if type(result) not in _callables.finished_types:
+                    _callables.refuse_unfinished(fn, result)
             except BaseException as error:
-                if run_blocking(attempt._fail(error)):
-                    continue
-                raise
-            accepted = False
-            try:
-                if pending := attempt._release():
+                if not run_blocking(current.fail(error)):
+                    raise
+            else:
+                if pending := current.succeed(result):
                     run_blocking(pending)
-                accepted = _accepts(attempt, result)
-            finally:
-                if not accepted:
-                    run_blocking(hooks.discard(result))
-            if accepted:
-                return result
+                if current.is_accepted(result):
+                    return result
+            current.last_error = None
+            current = None
     finally:
-        if attempt._retries is not None:
-            attempt._forget_errors()
+        if call.error is not None:
+            _forget_errors(call, current)
 
 
-def first_attempt(
-    plan: Plan, runtime: Runtime, name: str | None, hooks: Hooks = NO_HOOKS
-) -> Attempt:
-    return Attempt(plan, runtime, name, read_clock(), hooks)
+def first_try(
+    plan: Plan,
+    name: str | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    is_async: bool,
+    started: float | None = None,
+    tickets: list[Any] | None = None,
+) -> Try:
+    runtime = async_runtime() if is_async else cancellation.BLOCKING
+    call = Call(plan, runtime, name, read_clock() if started is None else started)
+    call.args, call.kwargs = args, kwargs
+    return Try(call, tickets)
 
 
-# Where they can, the decorators make the first call themselves, and an `Attempt` only if it waits
-# or fails, so that a success costs next to nothing.
+# Where they can, the decorators make the first attempt themselves. They make a `Try` only if it
+# waits, fails or is asked for, so that a success costs next to nothing. They reach shared state
+# through modules, which cloudpickle refers to and does not copy.
+
+_ASKED = "bide.try"  # in `kwargs`, which the function has been given a copy of
 
 
-def wrap_async(policy: Any, fn: AnyFunction) -> AnyFunction:
-    plan: Plan = policy._plan
-    name = plan.name or name_of(fn)
+def _is_direct(plan: Plan, fn: AnyFunction) -> bool:
+    lineup = plan.lineup
+    return not (
+        plan.is_timed
+        or plan.until
+        or plan.hedge
+        or plan.stop is not None
+        or not plan.retry_exhausted
+        or (lineup is not None and (lineup.is_remote or lineup.reads_result))
+        # Only a context variable reaches the tasks and threads that it may start.
+        or _names_current_attempt(getattr(fn, "__code__", None))
+    )
 
-    def start(started: float, tickets: list[Ticket]) -> Attempt:
-        attempt = Attempt(policy._plan, async_runtime(), name, started)
-        attempt._tickets = tickets
-        return attempt
+
+def _names_current_attempt(code: object) -> bool:
+    return isinstance(code, CodeType) and (
+        "current_attempt" in code.co_names or any(map(_names_current_attempt, code.co_consts))
+    )
+
+
+def _adopt(frame: FrameType) -> Try:
+    """The try for the first attempt that a decorator's `frame` is making."""
+    names = frame.f_locals
+    kwargs = names["kwargs"]
+    if _ASKED not in kwargs:
+        arguments = names["plan"], names["name"], names["args"], kwargs.copy()
+        kwargs[_ASKED] = _running_try(
+            *arguments, names["started"], names["tickets"], names["baseline"]
+        )
+    return kwargs[_ASKED]  # type: ignore[no-any-return]
+
+
+def _running_try(
+    plan: Plan,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    started: float,
+    tickets: list[Any] | None,
+    baseline: Any,
+) -> Try:
+    if _ASKED in kwargs:
+        return kwargs.pop(_ASKED)  # type: ignore[no-any-return]
+    current = first_try(
+        plan, name, args, kwargs, is_async=type(baseline) is int, started=started, tickets=tickets
+    )
+    current.baseline, current.began, current.call.ambient = baseline, started, None
+    return current
+
+
+def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
+    name, lineup = plan.name or name_of(fn), plan.lineup
+    budget = None if plan.budget is None else inner_of(plan.budget)
 
     async def stepwise(*args: Any, **kwargs: Any) -> Any:
-        return await run(start(read_clock(), []), fn, args, kwargs)
+        current = first_try(plan, name, args, kwargs, is_async=True)
+        return await run(current.call, fn, current)
 
     async def direct(*args: Any, **kwargs: Any) -> Any:
-        mark, started = mark_and_time()
-        tickets: list[Ticket] | None = None
-        if not plan.is_plain:
-            tickets = []
-            if not plan.try_admit(tickets, async_runtime()):
-                await start(started, tickets)._begin()
-            elif plan.budget is not None:
-                plan.budget._count_call()
+        tickets: list[Any] | None = None
+        if (
+            context.limits.get() is not exhaustion.running.get()  # unless both are None
+            or report.tracers
+            or (lineup is not None and not lineup.try_enter(tickets := [], async_caller()))
+        ):
+            current = first_try(plan, name, args, kwargs, is_async=True, tickets=tickets)
+            return await run(current.call, fn, current)
+        baseline, started = baseline_and_time()
+        if budget is not None:
+            budget.count_call()
         try:
             result = await fn(*args, **kwargs)
         except BaseException as error:
-            attempt = start(started, tickets or [])
-            attempt._mark = mark
-            if not await attempt._fail(error):
-                attempt._forget_errors()
+            current = _running_try(plan, name, args, kwargs, started, tickets, baseline)
+            if not await current.fail(error):
+                _forget_errors(current.call, current)
                 raise
         else:
-            if tickets and (pending := exit_all(plan.guards, tickets, SUCCESS)):
-                await pending
+            if tickets:
+                lineup.release(tickets, SUCCESS)  # type: ignore[union-attr]
+            if budget is not None:
+                budget.count_success(is_retry=False)
             if report.call_observers:
-                report.count_call(name, "success")
+                report.count_call(name, "success", started)
             return result
-        return await run(attempt, fn, args, kwargs)
+        return await run(current.call, fn, None)
 
-    is_timed = min(plan.attempt_timeout, plan.total_timeout) < math.inf
-    return stepwise if is_timed or plan.until or plan.hedge else direct
+    return direct if _is_direct(plan, fn) else stepwise
 
 
-def wrap_blocking(policy: Any, fn: AnyFunction) -> AnyFunction:
-    plan: Plan = policy._plan
+def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
     check_blocking(plan)
-    name = plan.name or name_of(fn)
+    name, lineup = plan.name or name_of(fn), plan.lineup
+    budget = None if plan.budget is None else inner_of(plan.budget)
 
     def stepwise(*args: Any, **kwargs: Any) -> Any:
-        return run_sync(Attempt(policy._plan, BLOCKING, name, read_clock()), fn, args, kwargs)
+        current = first_try(plan, name, args, kwargs, is_async=False)
+        return run_sync(current.call, fn, current)
 
     def direct(*args: Any, **kwargs: Any) -> Any:
-        mark, started = sys.exception(), read_clock()
+        tickets: list[Any] | None = None
+        if (
+            context.limits.get() is not exhaustion.running.get()
+            or report.tracers
+            or (
+                lineup is not None and not lineup.try_enter(tickets := [], protocol.BLOCKING_CALLER)
+            )
+        ):
+            current = first_try(plan, name, args, kwargs, is_async=False, tickets=tickets)
+            return run_sync(current.call, fn, current)
+        baseline, started = sys.exception(), read_clock()
+        if budget is not None:
+            budget.count_call()
         try:
             result = fn(*args, **kwargs)
-        except Exception as error:
-            attempt = Attempt(policy._plan, BLOCKING, name, started)
-            attempt._mark = mark
-            if not run_blocking(attempt._fail(error)):
-                attempt._forget_errors()
+            if type(result) not in _callables.finished_types:
+                _callables.refuse_unfinished(fn, result)
+        except BaseException as error:
+            current = _running_try(plan, name, args, kwargs, started, tickets, baseline)
+            if not run_blocking(current.fail(error)):
+                _forget_errors(current.call, current)
                 raise
         else:
-            if hasattr(result, "__await__"):
-                refuse_awaitable(fn, result)
+            if tickets:
+                lineup.release(tickets, SUCCESS)  # type: ignore[union-attr]
+            if budget is not None:
+                budget.count_success(is_retry=False)
             if report.call_observers:
-                report.count_call(name, "success")
+                report.count_call(name, "success", started)
             return result
-        return run_sync(attempt, fn, args, kwargs)
+        return run_sync(current.call, fn, None)
 
-    return direct if plan.is_plain else stepwise
+    return direct if _is_direct(plan, fn) else stepwise
+
+
+def current_attempt() -> Attempt:
+    """Return the attempt of the innermost policy that is running this code."""
+    current = exhaustion.running.get()
+    if current is not None and (current := current.innermost()) is not None:
+        return current.view or Attempt(current)  # type: ignore[no-any-return]
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_ours = frame.f_code.co_name == "direct" and frame.f_code.co_filename == __file__
+        if is_ours and "started" in frame.f_locals and "current" not in frame.f_locals:
+            return Attempt(_adopt(frame))
+        frame = frame.f_back
+    raise RuntimeError(
+        "no policy is running this code: call current_attempt() in the function that the policy "
+        "calls, and hand the attempt to any task or thread that needs it"
+    )

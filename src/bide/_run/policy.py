@@ -1,58 +1,87 @@
 """`retrying()` and the `Policy` that it makes."""
 
 import functools
+import inspect
 import math
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
-from .._args import Duration, count_limit, flag, label, time_limit
+from .._args import UNSET, Duration, Unset, count_limit, flag, label, time_limit
 from .._callables import callback, decorate
-from .._guards.base import Activity, BreakerGuard, BulkheadGuard, LimiterGuard
+from .._facade import Facade, inner_of
+from .._guards.protocol import InnerBreaker, InnerGuard
+from .._guards.shells import Shell
 from .._match import On, describe, matcher
-from .._runtime import BLOCKING, async_runtime
+from .._runtime.frames import runtime_of_loop
+from .._runtime.stopping import Stop, check_stop
 from .._timing import hints
 from .._timing.backoff import DEFAULT_BACKOFF, Backoff, schedule
 from ..events import RetryScheduled
 from . import forms
-from .attempt import Attempt
+from .admission import Lineup
+from .attempt import Attempt, AttemptLoop
 from .budget import RetryBudget
 from .explain import explain
 from .hedge import Hedge
-from .plan import ARGUMENTS, Plan
+from .plan import Plan
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_INF = math.inf
-_UNSET = (None,) * 8
-_ATTEMPTS = 5
-_MAX_RETRY_AFTER = 120
+_NONE_GIVEN = (None,) * 12
+_EXAMPLES = {
+    "breaker": "bide.CircuitBreaker()",
+    "limiter": "bide.TokenBucket(100)",
+    "bulkhead": "bide.Bulkhead(10)",
+    "pool": 'bide.Pool(["a", "b"])',
+    "guards": "a subclass of bide.guards.Guard",
+    "budget": "bide.RetryBudget()",
+    "hedge": "bide.Hedge()",
+}
 
 
-class Policy:
-    """How to make a call. Made by `retrying()`; immutable, and safe to share.
+def _readable(name: str, doc: str) -> Any:
+    return property(lambda policy: getattr(inner_of(policy), name), doc=doc)
 
-    Iterate over it, decorate a function with it, or pass a function to `call` or `call_sync`.
+
+class Policy(Facade[Plan]):
+    """How to make a call. Made by `policy()` or `retrying()`; immutable, and safe to share.
+
+    Iterate over it, decorate a function with it, or pass a function to `call` or `call_sync`. Its
+    guards can be read as `breaker`, `limiter`, `bulkhead`, `guards`, `pool`, `budget` and `hedge`.
     """
 
-    __slots__ = ("__weakref__", "_origin", "_plan")
-    _origin: "Policy"  # set by `replace`
+    __slots__ = ("__weakref__", "_inner")
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._inner = plan
+
+    breaker: Any = _readable("breaker", "The circuit breaker, or `None`.")
+    bulkhead: Any = _readable("bulkhead", "The concurrency limit, or `None`.")
+    guards: tuple[Any, ...] = _readable("guards", "The guards of your own.")
+    pool: Any = _readable("pool", "The pool, or `None`.")
+    budget: RetryBudget | None = _readable("budget", "The retry budget, or `None`.")
+    hedge: Hedge | None = _readable("hedge", "The hedge, or `None`.")
+
+    @property
+    def limiter(self) -> Any:
+        """The rate limiter, a tuple if there are several, or `None`."""
+        limiters = self._inner.limiter
+        return limiters[0] if len(limiters) == 1 else limiters or None
 
     @property
     def name(self) -> str | None:
         """The name in events, logs and metrics."""
-        return self._plan.name
+        return self._inner.name
 
     def __aiter__(self) -> AsyncIterator[Attempt]:
-        return forms.AttemptLoop(self, self._plan)
+        return AttemptLoop(self._inner)
 
     def __iter__(self) -> Iterator[Attempt]:
-        forms.check_blocking(self._plan)
-        return forms.AttemptLoop(self, self._plan)
+        forms.check_blocking(self._inner)
+        return AttemptLoop(self._inner, runtime_of_loop(sys._getframe(1)))
 
     if not TYPE_CHECKING:  # so that type checkers still see the mistake
 
@@ -66,48 +95,60 @@ class Policy:
 
     def __call__(self, fn: F) -> F:
         """Apply the policy to every call of a function, async or blocking."""
-        wrap_async = functools.partial(forms.wrap_async, self)
-        return cast(F, decorate(fn, wrap_async, functools.partial(forms.wrap_blocking, self)))
+        wrap_async = functools.partial(forms.wrap_async, self._inner)
+        wrap_blocking = functools.partial(forms.wrap_blocking, self._inner)
+        return cast(F, decorate(fn, wrap_async, wrap_blocking))
 
     async def call(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `fn(*args, **kwargs)` under the policy."""
         if not callable(fn):
             raise _not_callable(fn)
-        attempt = forms.first_attempt(self._plan, async_runtime(), self._plan.name)
-        result: T = await forms.run(attempt, fn, args, kwargs)
+        first = forms.first_try(self._inner, self._inner.name, args, kwargs, is_async=True)
+        result: T = await forms.run(first.call, fn, first)
         return result
 
     def call_sync(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the blocking `fn(*args, **kwargs)` under the policy."""
         if not callable(fn):
             raise _not_callable(fn)
-        forms.check_blocking(self._plan)
-        attempt = forms.first_attempt(self._plan, BLOCKING, self._plan.name)
-        result: T = forms.run_sync(attempt, fn, args, kwargs)
+        forms.check_blocking(self._inner)
+        first = forms.first_try(self._inner, self._inner.name, args, kwargs, is_async=False)
+        result: T = forms.run_sync(first.call, fn, first)
         return result
 
     def replace(self, **changes: Any) -> "Policy":
         """Return a policy with some of `retrying()`'s arguments changed. Guards stay shared."""
-        derived = retrying(**{name: getattr(self._plan, name) for name in ARGUMENTS} | changes)
-        # Kept alive, so that a `Keyed` knows that its guards are in use.
-        derived._origin = getattr(self, "_origin", self)
+        derived = retrying(**given_arguments(self._inner) | changes)
+        inner_of(derived).operation = self._inner.operation
+        inner_of(derived).add_throttled(self._inner.throttled)
         return derived
 
     def explain(self) -> str:
         """Describe the order of the guards, the range of each wait, and the worst case."""
-        return explain(self._plan)
+        return explain(self._inner)
 
-    def _activity(self) -> Activity:
-        guards = (self._plan.breaker, self._plan.bulkhead, *self._plan.limiter)
-        return max((guard._activity() for guard in guards if guard), default=Activity.AT_REST)
+    def __copy__(self) -> Self:
+        return self
 
     def __repr__(self) -> str:
-        plan, default = self._plan, retrying(on=())._plan
-        settings = [f"on={describe(plan.on)}"]
-        for name in ARGUMENTS[1:]:
-            if (value := getattr(plan, name)) != getattr(default, name) or name == "attempts":
-                settings.append(f"{name}={None if value == _INF else value!r}")
+        plan = self._inner
+        shown = {"on": None, "attempts": None} | given_arguments(plan)
+        shown |= {"attempts": plan.most_attempts}
+        settings = [
+            f"{name}={describe(plan.on) if name == 'on' else repr(_as_given(shown[name]))}"
+            for name in _ARGUMENTS
+            if name in shown
+        ]
         return f"retrying({', '.join(settings)})"
+
+
+def _as_given(value: object) -> object:
+    return None if value == math.inf else value
+
+
+def given_arguments(plan: Plan) -> dict[str, Any]:
+    """The arguments of `retrying()` that make this plan again."""
+    return {name: value for name, value in vars(plan).items() if name in _ARGUMENTS}
 
 
 def _not_callable(fn: object) -> TypeError:
@@ -117,28 +158,24 @@ def _not_callable(fn: object) -> TypeError:
     )
 
 
-def _instance(name: str, value: Any, kind: type[T], example: str) -> T:
-    if not isinstance(value, kind):
-        hint = ": pick one with keyed[key]" if type(value).__name__ == "Keyed" else ""
-        raise TypeError(f"{name} must be made like bide.{example}, not {value!r}{hint}")
-    return value
-
-
 def retrying(
     *,
     on: On,
-    attempts: int | None = _ATTEMPTS,
+    attempts: int | None | Unset = UNSET,
     backoff: Backoff = DEFAULT_BACKOFF,
     attempt_timeout: Duration | None = None,
     total_timeout: Duration | None = None,
     until: Callable[[Any], object] | None = None,
     retry_after: hints.HintReader | None = hints.retry_after,
-    max_retry_after: Duration | None = _MAX_RETRY_AFTER,
-    breaker: BreakerGuard | None = None,
-    limiter: LimiterGuard | Sequence[LimiterGuard] | None = None,
-    bulkhead: BulkheadGuard | None = None,
+    max_retry_after: Duration | None | Unset = UNSET,
+    breaker: Shell[InnerBreaker] | None = None,
+    limiter: Shell[InnerGuard] | Sequence[Shell[InnerGuard]] | None = None,
+    bulkhead: Shell[InnerGuard] | None = None,
+    guards: Sequence[Shell[InnerGuard]] | None = None,
+    pool: Shell[InnerGuard] | None = None,
     budget: RetryBudget | None = None,
     hedge: Hedge | None = None,
+    stop: Stop | None = None,
     retry_exhausted: bool = True,
     before_retry: Callable[[RetryScheduled], object] | None = None,
     name: str | None = None,
@@ -147,7 +184,8 @@ def retrying(
 
     Args:
         on: The errors to retry: exception types, or a predicate. `()` for none.
-        attempts: The most attempts, the first included. `None` for no limit.
+        attempts: The most attempts, the first included. `None` for no limit. If unset, 5, not
+            counting the refused probes of a spent quota.
         backoff: A schedule, or any re-iterable of seconds. The retries end when it does.
         attempt_timeout: Cancels one async attempt with `AttemptTimeoutError`, which is retried
             only if `on` accepts it.
@@ -155,61 +193,87 @@ def retrying(
             not interrupted.
         until: Retry until this accepts the result.
         retry_after: Reads the server's hint from an error. `None` ignores hints.
-        max_retry_after: Give up on a hint longer than this.
+        max_retry_after: Give up on a hint longer than this. If unset, 120 s, or under `bide.map`
+            the map's `max_wait`.
         breaker: A circuit breaker.
         limiter: A rate limiter, or several that are debited at one instant.
         bulkhead: A concurrency limit. No slot is held during backoff.
+        guards: Guards of your own, which are entered after the limiters.
+        pool: Gives each attempt a target, such as a replica or an API key.
         budget: Caps the retries of all the policies that share it.
         hedge: Starts extra copies of a slow async call.
+        stop: An event. Once it is set, a wait ends at once and the last error is raised.
         retry_exhausted: If False, an error that an inner policy gave up on is not retried.
         before_retry: Called with a `RetryScheduled` before each backoff. It may be async in the
             async forms, and its errors propagate.
         name: The name in events, logs and metrics. A decorated function's own by default.
     """
-    # Policies are often built inline, for one call, so an argument left alone is not checked.
+    # Policies are often built inline, for one call, so an argument left alone costs one test.
     plan = Plan()
     plan.on = matcher(on)
-    plan.attempts = _ATTEMPTS if attempts is _ATTEMPTS else count_limit("attempts", attempts)
-    plan.backoff = DEFAULT_BACKOFF if backoff is DEFAULT_BACKOFF else schedule("backoff", backoff)
-    plan.max_retry_after = _MAX_RETRY_AFTER
-    if max_retry_after is not _MAX_RETRY_AFTER:
+    if attempts is not UNSET:
+        plan.attempts = count_limit("attempts", attempts)
+    if backoff is not DEFAULT_BACKOFF:
+        plan.backoff = schedule("backoff", backoff)
+    if retry_after is not hints.retry_after:
+        plan.retry_after = None if retry_after is None else callback("retry_after", retry_after)
+    if max_retry_after is not UNSET:
         plan.max_retry_after = time_limit("max_retry_after", max_retry_after)
-    if retry_after is not hints.retry_after and retry_after is not None:
-        callback("retry_after", retry_after)
-    if before_retry is not None:
-        callback("before_retry", before_retry, may_be_async=True)
-    plan.retry_after, plan.before_retry = retry_after, before_retry
-    plan.retry_exhausted = retry_exhausted is True or flag("retry_exhausted", retry_exhausted)
-    plan.name = None if name is None else label(name)
-
-    plan.attempt_timeout = plan.total_timeout = _INF
-    plan.until, plan.budget, plan.hedge = until, budget, hedge
-    plan.breaker, plan.bulkhead = breaker, bulkhead
-    plan.limiter = plan.guards = plan.throttling = ()
-    plan.is_plain = True
-    if (attempt_timeout, total_timeout, until, budget, hedge, breaker, limiter, bulkhead) != _UNSET:
-        _check_the_rest(plan, attempt_timeout, total_timeout, limiter)
+    if retry_exhausted is not True:
+        plan.retry_exhausted = flag("retry_exhausted", retry_exhausted)
+    if name is not None:
+        plan.name = label(name)
+    rest = (attempt_timeout, total_timeout, until, breaker, limiter, bulkhead, guards, pool, budget, hedge, stop, before_retry)  # fmt: skip  # noqa: E501
+    if rest != _NONE_GIVEN:
+        _set_the_rest(plan, rest)
     return Policy(plan)
 
 
-def _check_the_rest(plan: Plan, attempt_timeout: Any, total_timeout: Any, limiter: Any) -> None:
-    plan.attempt_timeout = time_limit("attempt_timeout", attempt_timeout, positive=True)
-    plan.total_timeout = time_limit("total_timeout", total_timeout, positive=True)
-    if plan.until is not None:
-        callback("until", plan.until)
-    if plan.breaker is not None:
-        _instance("breaker", plan.breaker, BreakerGuard, "CircuitBreaker()")
-    if plan.bulkhead is not None:
-        _instance("bulkhead", plan.bulkhead, BulkheadGuard, "Bulkhead(10)")
-    if plan.budget is not None:
-        _instance("budget", plan.budget, RetryBudget, "RetryBudget()")
-    if plan.hedge is not None:
-        _instance("hedge", plan.hedge, Hedge, "Hedge()")
-    if limiter is not None:
-        plan.limiter = tuple(limiter) if isinstance(limiter, list | tuple) else (limiter,)
-        for each in plan.limiter:
-            _instance("limiter", each, LimiterGuard, "TokenBucket(100)")
-    plan.arrange_guards()
-    plan.is_plain = plan.attempt_timeout == plan.total_timeout == _INF and not (
-        plan.guards or plan.until or plan.budget or plan.hedge
-    )
+_ARGUMENTS = tuple(inspect.signature(retrying).parameters)
+
+
+def _one(name: str, value: Any) -> Any:
+    """Check a guard, a budget or a hedge."""
+    if isinstance(value, Shell):
+        getattr(value, "__bide_refuse__", bool)()
+        is_right = inner_of(value).kind == ("custom" if name == "guards" else name)
+    else:
+        is_right = isinstance(value, {"budget": RetryBudget, "hedge": Hedge}.get(name, ()))
+    if not is_right:
+        hint = ": pick one with keyed[key]" if type(value).__name__ == "Keyed" else ""
+        raise TypeError(f"{name} must be made like {_EXAMPLES[name]}, not {value!r}{hint}")
+    return value
+
+
+def _several(name: str, value: Any) -> tuple[Any, ...]:
+    values = value if isinstance(value, list | tuple) else (value,)
+    return tuple([_one(name, each) for each in values])
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "attempt_timeout": functools.partial(time_limit, positive=True),
+    "total_timeout": functools.partial(time_limit, positive=True),
+    "until": callback,
+    "breaker": _one,
+    "limiter": _several,
+    "bulkhead": _one,
+    "guards": _several,
+    "pool": _one,
+    "budget": _one,
+    "hedge": _one,
+    "stop": lambda _, stop: check_stop(stop),
+    "before_retry": functools.partial(callback, may_be_async=True),
+}
+
+
+def _set_the_rest(plan: Plan, values: tuple[Any, ...]) -> None:
+    for (name, check), value in zip(_CHECKS.items(), values, strict=True):
+        if value is not None:
+            setattr(plan, name, check(name, value))
+    plan.is_timed = min(plan.attempt_timeout, plan.total_timeout) < math.inf
+    if guards := [inner_of(shell) for shell in plan.shells()]:
+        breaker = guards.pop(0) if plan.breaker is not None else None
+        plan.lineup = Lineup(guards, breaker)
+        plan.throttling += tuple(
+            [test for each in plan.limiter for test in inner_of(each).on or ()]
+        )

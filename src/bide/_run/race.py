@@ -1,11 +1,13 @@
 """Running the copies of one hedged attempt.
 
-The first copy runs in the caller's task, on the attempt's own tickets; each extra copy has a task
-and tickets of its own. To the attempt the race is one call: afterwards its list holds the tickets
-of the copy whose outcome it gets.
+The first copy is the attempt's own try, in the caller's task. Each extra copy is a `Try` with a
+task and tickets of its own, inside the timeout that they share. To the attempt the race is one
+call: afterwards it holds the tickets of the copy whose outcome it gets.
 """
 
 import contextlib
+import copy
+import functools
 import math
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -13,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from .. import events
-from .._errors import RejectedError
-from .._guards.base import NEUTRAL, UNUSED, OutOfTime, Ticket, Verdict, exit_all
+from .._errors import OutOfTime, RejectedError
+from .._facade import inner_of
+from .._guards.protocol import NEUTRAL, UNUSED, Verdict
 from .._runtime import async_runtime, current_clock
 from .._telemetry import report
-from .attempt import Attempt
-from .hedge import Hedge
+from .hedge import Hedger
+from .trial import Try
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -26,18 +29,16 @@ if TYPE_CHECKING:
 
 class Race:
     _group: "TaskGroup"
+    _call_off: Callable[[], object]  # the timer of the next copy
 
-    def __init__(self, attempt: Attempt, hedge: Hedge, call: Callable[[], Awaitable[Any]]) -> None:
-        self._attempt = attempt
-        self._plan = attempt._plan
-        self._hedge = hedge
-        self._call = call
+    def __init__(self, first: Try, hedger: Hedger, work: Callable[[], Awaitable[Any]]) -> None:
+        self._first, self._call, self._hedger, self._work = first, first.call, hedger, work
         self._runtime = async_runtime()
         self._host = self._runtime.task()
-        self._after = hedge._begin()
+        self._after = hedger.begin()
         self._running = 0  # extra copies
         self._scopes: list[anyio.CancelScope] = []  # of the copies that may yet be cancelled
-        self._finishers: list[tuple[int, Any, list[Ticket]]] = []  # copy, result, tickets
+        self._finishers: list[tuple[Try, Any]] = []  # each with its result
         self._error: Exception | None = None  # the first copy's
         self._error_stands = False  # it ended the race, so a cancellation must not replace it
 
@@ -45,33 +46,36 @@ class Race:
         clock = current_clock()
         began = clock()
         if self._after == math.inf:
-            result = await self._call()
+            result = await self._work()
         else:
             try:
                 await self._compete()
-                await self._drop_finishers(keep=1)
-                _, result, _ = self._finishers.pop()
+                if len(self._finishers) > 1:
+                    await self._drop_finishers(keep=1)
+                _, result = self._finishers.pop()
             finally:
                 self._error = None
-                await self._drop_finishers(keep=0)
+                if self._finishers:
+                    await self._drop_finishers(keep=0)
         # For a first copy that lost this is too low, but still above the quantile, which is enough.
-        self._hedge._record(clock() - began)
+        self._hedger.record(clock() - began)
         return result
 
     async def _drop_finishers(self, *, keep: int) -> None:
         """Release and discard all but the first `keep`, however often this is cancelled."""
         if len(self._finishers) > keep:
-            _, unwanted, tickets = self._finishers.pop()
+            finisher, unwanted = self._finishers.pop()
             async with contextlib.AsyncExitStack() as last_first:
                 last_first.push_async_callback(self._drop_finishers, keep=keep)
-                last_first.push_async_callback(self._attempt._hooks.discard, unwanted)
-                await self._let_go(tickets)
+                last_first.push_async_callback(self._call.operation.discard, unwanted)
+                if finisher.copy:
+                    await _release(finisher)
 
     async def _compete(self) -> None:
-        attempt = self._attempt
+        first = self._first
         try:
             async with anyio.create_task_group() as self._group:
-                self._start_extra(1)
+                self._schedule(1)
                 await self._run_first()
         except BaseException as escaped:
             # What is not caught in a copy, such as KeyboardInterrupt, should not become a group.
@@ -85,95 +89,117 @@ class Race:
             if self._error_stands or not self._finishers:
                 raise self._error
             # An extra copy won, but the error may have replaced a cancellation from outside.
-            self._runtime.is_interrupted(self._error, attempt._mark)
-        copy, _, tickets = self._finishers[0]
-        if copy:
-            await self._let_go(attempt._tickets)
-            attempt._tickets += tickets
-            tickets.clear()
+            self._runtime.is_interrupted(self._error, first.baseline)
+        winner, _ = self._finishers[0]
+        if winner is not first:
+            await _release(first)
+            if first.admission is not None and winner.admission is not None:
+                first.admission.tickets += winner.admission.tickets
+                winner.admission.tickets.clear()
+                first.began, first.outcome = winner.began, None
             if report.listeners:
-                report.emit(events.HedgeWon(attempt._name, copy))
+                report.emit(events.HedgeWon(self._call.name, winner.copy))
 
     def _stop(self) -> None:
         for scope in self._scopes:
             scope.cancel()
 
     async def _run_first(self) -> None:
-        attempt = self._attempt
-        self._scopes.append(self._group.cancel_scope)
+        first, scope = self._first, self._group.cancel_scope
+        self._scopes.append(scope)
         try:
             try:
-                self._finishers.append((0, await self._call(), []))
+                self._finishers.append((first, await self._work()))
             finally:
                 # From here on, any cancellation of this task is from outside.
-                self._scopes.remove(self._group.cancel_scope)
+                self._scopes.remove(scope)
+                self._call_off()
+                del self._call_off  # it refers to this race
         except Exception as error:
             self._error = error
-            if not self._runtime.is_interrupted(error, attempt._mark) and self._running:
-                await self._fail(attempt._tickets, error)
+            if not self._runtime.is_interrupted(error, first.baseline) and self._running:
+                first.outcome = await first.release(error)
                 if self._running:
                     return
             self._error_stands = not self._finishers
+        except BaseException as error:
+            # grpc.aio raises a new CancelledError in place of the scope's. The checkpoint raises
+            # one that the scope knows, but `Task.cancel()` would not come again.
+            if self._runtime.is_foreign_cancellation(error) and scope.cancel_called:
+                await self._runtime.checkpoint()
+            raise
         self._stop()
 
-    def _start_extra(self, copy: int) -> None:
-        self._scopes.append(scope := anyio.CancelScope())
-        self._group.start_soon(self._await_turn, copy, scope)
+    def _schedule(self, number: int) -> None:
+        work = functools.partial(self._take_turn, number)
+        self._call_off = self._runtime.start_later(self._group, self._after, work)
 
-    async def _await_turn(self, copy: int, scope: "anyio.CancelScope") -> None:
-        with scope:
-            await anyio.sleep(self._after)
-            if self._error is None and not self._finishers:
-                if copy < self._hedge._extra:
-                    self._start_extra(copy + 1)
-                await self._run_extra(copy)
+    async def _take_turn(self, number: int) -> None:
+        is_open = hasattr(self, "_call_off") and not self._finishers and not self._call.is_final
+        if is_open:
+            if number < self._hedger.extra:
+                self._schedule(number + 1)
+            with anyio.CancelScope() as scope:
+                self._scopes.append(scope)
+                await self._run_extra(number)
 
-    async def _run_extra(self, copy: int) -> None:
-        tickets: list[Ticket] = []
+    async def _run_extra(self, number: int) -> None:
+        extra = Try(self._call)
+        extra.copy, extra.last_error = number, self._first.last_error
+        has_finished = False
         self._running += 1
         try:
-            if await self._admit(tickets):
+            if await self._admit(extra):
                 if report.listeners:
-                    report.emit(events.HedgeStarted(self._attempt._name, copy))
-                self._finishers.append((copy, await self._call(), tickets))
-                tickets = []
+                    report.emit(events.HedgeStarted(self._call.name, number))
+                await self._run_copy(extra)
+                has_finished = True
         except Exception as error:  # if it left the task, it could replace a native cancellation
             if not self._runtime.is_cancelled():
-                await self._fail(tickets, error)
+                await extra.release(error)
         finally:
             self._running -= 1
             if self._finishers or (self._error is not None and not self._running):
                 self._stop()
-            await self._let_go(tickets)
+            if not has_finished:
+                await _release(extra)
 
-    async def _admit(self, tickets: list[Ticket]) -> bool:
-        """Pay for an extra copy and pass its guards, if all that needs no wait."""
-        paid: list[Any] = []
+    async def _run_copy(self, extra: Try) -> None:
+        extra.start()
         try:
-            for payer in (self._hedge, self._plan.budget):
-                if payer is not None:
-                    if not payer._try_spend():
-                        return False
-                    paid.append(payer)
-            await self._plan.admit(tickets, self._runtime, 0.0)
-            runtime, mark = self._runtime, self._attempt._mark
-            if runtime.is_cancelled() or runtime.has_cancel_request(self._host, mark):
-                await self._let_go(tickets, UNUSED)
+            self._finishers.append((extra, await self._work()))
+        except BaseException as error:
+            extra.stop(error)
+            raise
+        extra.stop()
+
+    async def _admit(self, extra: Try) -> bool:
+        """Pay for an extra copy and pass its guards, if all that needs no wait."""
+        call, runtime, budget = self._call, self._runtime, self._call.plan.budget
+        with contextlib.ExitStack() as refunds:
+            if not self._hedger.try_spend():
                 return False
-            paid.clear()
-        except (RejectedError, OutOfTime):
-            return False
-        finally:
-            for each in paid:
-                each._refund()
+            refunds.callback(self._hedger.refund)
+            if budget is not None:
+                if (price := inner_of(budget).try_spend(call)) is None:
+                    return False
+                refunds.callback(inner_of(budget).refund, price)
+            if extra.admission is not None:
+                _ = call.notes  # made now, so that they are shared
+                extra.admission.caller = impatient = copy.copy(call)
+                impatient.may_wait = False
+                try:
+                    await extra.admission.enter()
+                except (RejectedError, OutOfTime):
+                    return False
+            is_over = runtime.has_cancel_request(self._host, self._first.baseline) or call.is_final
+            if runtime.is_cancelled() or is_over:
+                await _release(extra, UNUSED)
+                return False
+            refunds.pop_all()
         return True
 
-    async def _fail(self, tickets: list[Ticket], error: Exception) -> None:
-        if self._attempt._hooks.is_local(error):
-            await self._let_go(tickets)
-        else:
-            await self._plan.release(tickets, error)
 
-    async def _let_go(self, tickets: list[Ticket], verdict: Verdict = NEUTRAL) -> None:
-        if pending := exit_all(self._plan.guards, tickets, verdict):
-            await pending
+async def _release(loser: Try, verdict: Verdict = NEUTRAL) -> None:
+    if loser.admission is not None and (pending := loser.admission.release(verdict)):
+        await pending

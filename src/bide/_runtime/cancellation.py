@@ -158,6 +158,13 @@ class AsyncRuntime(Runtime):
         self._thread.streak.last_task = None
         await (self._backend or self._find_backend()).checkpoint()
 
+    def is_foreign_cancellation(self, error: BaseException) -> bool:
+        return isinstance(error, asyncio.CancelledError) and not error.args
+
+    def scope_time(self) -> float:
+        """The time on the clock that cancel scopes go by."""
+        return (self._backend or self._find_backend()).current_time()
+
     def cancel_after(self, seconds: float) -> "anyio.CancelScope":
         backend = self._backend or self._find_backend()
         return backend.create_cancel_scope(deadline=backend.current_time() + seconds)

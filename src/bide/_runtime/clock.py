@@ -48,4 +48,24 @@ class FakeClock:
             self.jump(timeout)
 
 
+# `bide.testing` puts its clocks here: under a virtual asyncio loop, or under None for everyone.
+fake_clocks: dict[object, FakeClock] = {}
+_mock_clocks: "weakref.WeakKeyDictionary[object, FakeClock]" = weakref.WeakKeyDictionary()
 
+
+def current_clock() -> Clock:
+    if library.name == "trio":
+        lowlevel = trio().lowlevel
+        clock = lowlevel.current_clock()
+        if hasattr(clock, "jump"):  # a MockClock; one that is reused counts as new in each run
+            run = lowlevel.current_trio_token()
+            if run not in _mock_clocks:
+                _mock_clocks[run] = FakeClock(clock.current_time, clock.jump)
+            return _mock_clocks[run]
+    if fake_clocks:
+        return fake_clocks.get(_get_running_loop()) or fake_clocks.get(None) or monotonic
+    return monotonic
+
+
+def read_clock() -> float:
+    return current_clock()() if fake_clocks or library.name else monotonic()

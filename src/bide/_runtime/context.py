@@ -21,10 +21,11 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 class Limit:
     """A time limit on everything inside a block. With `seconds=None`, it lifts the outer ones."""
 
-    __slots__ = ("_clock", "_due", "has_ended", "on_end", "outer")
+    __slots__ = ("_clock", "_due", "has_ended", "is_enforced", "on_end", "outer")
 
-    def __init__(self, seconds: float | None, clock: Clock) -> None:
+    def __init__(self, seconds: float | None, clock: Clock, *, is_enforced: bool = False) -> None:
         self._clock = clock
+        self.is_enforced = is_enforced  # by a cancel scope
         self._due = None if seconds is None else clock() + seconds
         self.has_ended = False
         self.on_end: set[Callable[[], None]] = set()
@@ -43,6 +44,10 @@ class Limit:
         while limit is not None and limit._due is not None:
             yield limit
             limit = _innermost(limit.outer)
+
+    def has_fired(self) -> bool:
+        """Whether a cancel scope has enforced a limit, so that what still runs is cleanup."""
+        return any(each.is_enforced and each.time_left() <= 0 for each in self.in_force())
 
     def time_left(self) -> float:
         """The seconds until the earliest limit in force, which may be negative."""

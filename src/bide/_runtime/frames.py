@@ -10,6 +10,8 @@ from .._errors import MisuseError
 from .cancellation import BLOCKING, Runtime
 from .parking import Parker
 
+GENERATOR = CO_GENERATOR | CO_ASYNC_GENERATOR
+
 
 def block_yields(frame: FrameType) -> bool:
     """Whether the `with` block that `frame` is entering has a `yield` in it.
@@ -18,7 +20,7 @@ def block_yields(frame: FrameType) -> bool:
     the generator's consumer.
     """
     code = frame.f_code
-    return bool(code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)) and _yields(code, frame.f_lasti)
+    return bool(code.co_flags & GENERATOR) and _yields(code, frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from .._guards.base import Guard, live_guards
+from .._facade import inner_of
+from .._guards.protocol import InnerGuard
+from .._guards.shells import live_guards
 from .._runtime.lock import LOCK
 
 Series = TypeVar("Series", bound=Hashable)
@@ -14,15 +16,15 @@ Series = TypeVar("Series", bound=Hashable)
 class Census(Generic[Series]):
     """Sums what `read` says that each guard adds to each series. It keeps no guard alive."""
 
-    def __init__(self, read: Callable[[Guard], dict[Series, float]]) -> None:
+    def __init__(self, read: Callable[[InnerGuard], dict[Series, float]]) -> None:
         self._read = read
-        self._shares: dict[weakref.ref[Guard], dict[Series, float]] = {}
+        self._shares: dict[weakref.ref[InnerGuard], dict[Series, float]] = {}
         # How many guards add each value. A running sum would drift, and stick at infinity.
         self._values: defaultdict[Series, Counter[float]] = defaultdict(Counter)
         # Only noted when they die, as the collector may run inside the metrics library's locks.
-        self._dead: list[weakref.ref[Guard]] = []
+        self._dead: list[weakref.ref[InnerGuard]] = []
 
-    def update(self, guard: Guard) -> set[Series]:
+    def update(self, guard: InnerGuard) -> set[Series]:
         """Read one guard afresh, and return the series whose totals may have changed."""
         with LOCK:
             changed = self._forget_the_dead()
@@ -39,9 +41,8 @@ class Census(Generic[Series]):
         """Read every guard afresh, and return every series that there has been."""
         with LOCK:
             self._forget_the_dead()
-            guards = list(live_guards)
-        for guard in guards:
-            self.update(guard)
+        for guard in live_guards():
+            self.update(inner_of(guard))
         with LOCK:
             return list(self._values)
 

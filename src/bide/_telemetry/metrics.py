@@ -7,9 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .. import events
 from .._args import count
-from .._guards.base import BulkheadGuard, Guard
-from .._guards.breaker import CircuitBreaker
-from .._guards.limiter import Limiter
+from .._guards.protocol import InnerGuard
 from .._runtime.lock import LOCK
 from . import report
 from .census import Census
@@ -138,7 +136,7 @@ class Meter:
                     known[text] = text.encode(errors="backslashreplace").decode()
         return known.get(text, OTHER)
 
-    def _on_call(self, name: str | None, outcome: str) -> None:
+    def _on_call(self, name: str | None, outcome: str, started: float) -> None:
         outcomes = self._calls.get(name)
         if outcomes is None:
             label = self._label("policy", name)
@@ -147,7 +145,7 @@ class Meter:
             if outcomes is None:
                 # All at once, so that a share of errors is 0 rather than missing.
                 outcomes = self._calls[key] = {
-                    each: self.series(CALLS, (label, each)) for each in get_args(report.Outcome)
+                    each: self.series(CALLS, (label, each)) for each in get_args(report.CallOutcome)
                 }
         outcomes[outcome](1)
 
@@ -180,20 +178,20 @@ class Meter:
             case events.BreakerStateChanged(new=state):
                 record(TRANSITIONS, state, family="breaker")
 
-    def _read(self, guard: Guard) -> dict[tuple[Metric, Labels], float]:
+    def _read(self, guard: InnerGuard) -> dict[tuple[Metric, Labels], float]:
         # Not `statistics()`: an exporter's thread must not move a guard to its own clock.
-        if isinstance(guard, CircuitBreaker):
-            name, now = self._label("breaker", guard.name), guard._circuit.state
+        gauges = guard.gauges()
+        if not gauges.keys() & {"state", "rate", "limit"}:
+            return {}
+        name = self._label(guard.kind, guard.name)
+        if "state" in gauges:
             return {
-                (BREAKER_STATE, (name, str(state))): int(state is now)
+                (BREAKER_STATE, (name, str(state))): int(state is gauges["state"])
                 for state in events.BreakerState
             }
-        if isinstance(guard, Limiter):  # a Redis bucket is seen through the local one that it holds
-            return {(LIMITER_RATE, (self._label("limiter", guard.name),)): guard._rate}
-        if isinstance(guard, BulkheadGuard):
-            limit = guard.limit  # type: ignore[attr-defined]  # local and Redis ones both have it
-            return {(BULKHEAD_LIMIT, (self._label("bulkhead", guard.name),)): limit}
-        return {}
+        if "rate" in gauges:
+            return {(LIMITER_RATE, (name,)): gauges["rate"]}
+        return {(BULKHEAD_LIMIT, (name,)): gauges["limit"]}
 
 
 running: dict[object, Meter] = {}

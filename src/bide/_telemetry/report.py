@@ -23,7 +23,7 @@ call_observers: list[Callable[[str | None, CallOutcome, float], object]] = []
 tracers: list[Callable[[str | None, int, int], Callable[[BaseException | None], object]]] = []
 # The public guards that exist.
 live_guards: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# Told of each guard that is made, or whose state or limit changes. An event has only its name.
+# Told of each inner guard that is made, or whose state or limit changes. An event has only its name.
 guard_observers: list[Callable[[Any], object]] = []
 
 

@@ -34,9 +34,6 @@ class Schedule:
     jitter: Jitter
     rng: random.Random | None
 
-    def _range(self, n: int) -> tuple[float, float]:
-        return delay_range(self, n)
-
     def __iter__(self) -> Iterator[float]:
         delay = 0.0
         for n in itertools.count():

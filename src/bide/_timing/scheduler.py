@@ -33,7 +33,7 @@ _ROUNDING = 1e-9
 class Scheduler:
     """The schedule of one series of tries."""
 
-    __slots__ = ("_attempts", "_backoff", "_delays", "_max_hint", "deadline")
+    __slots__ = ("_attempts", "_backoff", "_delays", "deadline", "max_hint")
 
     def __init__(
         self,
@@ -46,12 +46,12 @@ class Scheduler:
         self._delays = iter(backoff)
         self._attempts = attempts
         self.deadline = deadline
-        self._max_hint = max_hint
+        self.max_hint = max_hint
 
     def decide(
         self,
         now: float,
-        tries: int,
+        tries: float,
         hint: float | None = None,
         known_waits: Iterable[KnownWait] = (),
         *,
@@ -71,7 +71,7 @@ class Scheduler:
         time_left = self.deadline - now
 
         if hint is not None:
-            if hint > self._max_hint:
+            if hint > self.max_hint:
                 return "max_retry_after"
             if spread_hint:
                 # Callers that got the same hint must not all come back at the same instant.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._args import Duration, duration, number
-from .._guards.base import Guard, Ticket, Verdict
-from .._runtime import Runtime, current_clock
+from .._guards.protocol import InnerCaller, InnerGuard, InnerOutcome, Ticket, Verdict
+from .._guards.shells import OwnGuard
 from .._runtime.lock import LOCK
 
 
@@ -53,7 +53,46 @@ def _copy(error: Exception) -> Exception:
     return twin
 
 
-class Chaos(Guard):
+class _Injector(InnerGuard):
+    kind = "custom"
+    is_checkpoint = hears_success = reads_ticket = False
+
+    def __init__(
+        self,
+        error_rate: float,
+        error: object,
+        latency: Duration,
+        latency_rate: float,
+        seed: int | None,
+        name: str | None,
+    ) -> None:
+        super().__init__(name, None)
+        self._make_error = _error_maker(error)
+        self._error_rate = number("error_rate", error_rate, most=1)
+        self._latency = duration("latency", latency)
+        self._latency_rate = number("latency_rate", latency_rate, most=1) * bool(self._latency)
+        self._rng = random.Random(seed)
+        self.seen = ChaosStatistics(0, 0, 0)
+
+    async def enter(self, caller: InnerCaller) -> Ticket:
+        with LOCK:
+            fails = self._rng.random() < self._error_rate
+            drags = self._rng.random() < self._latency_rate
+            seen = self.seen
+            self.seen = ChaosStatistics(seen.calls + 1, seen.errors + fails, seen.delays + drags)
+        await caller.sleep(drags * self._latency)
+        if fails:
+            raise self._make_error()
+        return True
+
+    def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
+        pass
+
+    def describe(self) -> str:
+        return f"{self._error_rate:.0%} fail, {self._latency_rate:.0%} wait {self._latency:g} s"
+
+
+class Chaos(OwnGuard[_Injector]):
     """Injects errors and latency ahead of a call. Use it inside the policy that is under test.
 
     Args:
@@ -65,8 +104,6 @@ class Chaos(Guard):
         name: The name in its `repr`.
     """
 
-    _keeps_tickets = False
-
     def __init__(
         self,
         *,
@@ -77,35 +114,9 @@ class Chaos(Guard):
         seed: int | None = 0,
         name: str | None = None,
     ) -> None:
-        self._make_error = _error_maker(error)
-        self._error_rate = number("error_rate", error_rate, most=1)
-        self._latency = duration("latency", latency)
-        self._latency_rate = number("latency_rate", latency_rate, most=1) * bool(self._latency)
-        self._rng = random.Random(seed)
-        self._seen = ChaosStatistics(0, 0, 0)
-        super().__init__(name, None)
+        injector = _Injector(error_rate, error, latency, latency_rate, seed, name)
+        super().__init__(injector, is_listed=False)
 
     def statistics(self) -> ChaosStatistics:
         """Return a frozen snapshot."""
-        return self._seen
-
-    async def _admit(self, runtime: Runtime) -> Ticket:
-        with LOCK:
-            fails = self._rng.random() < self._error_rate
-            drags = self._rng.random() < self._latency_rate
-            seen = self._seen
-            self._seen = ChaosStatistics(seen.calls + 1, seen.errors + fails, seen.delays + drags)
-        clock = current_clock()
-        await runtime.sleep_until(clock, clock() + drags * self._latency)
-        if fails:
-            raise self._make_error()
-        return True
-
-    def _exit(self, ticket: Ticket, verdict: Verdict) -> None:
-        pass
-
-    def _blank_ticket(self) -> Ticket:
-        return True
-
-    def _describe(self) -> str:
-        return f"{self._error_rate:.0%} fail, {self._latency_rate:.0%} wait {self._latency:g} s"
+        return self._inner.seen

@@ -1,0 +1,44 @@
+"""Telling an error that an inner policy gave up on from one that another call did.
+
+One error object may be raised by many calls, so the note that giving up leaves says where it was
+left. This also holds the try that is running, which is how inner and outer are told apart.
+"""
+
+import itertools
+import threading
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from .._errors import GAVE_UP, find_notes
+
+# The innermost `Try`. Each has a `serial`, and the one around it as `outer`.
+running: ContextVar[Any] = ContextVar("bide.attempt", default=None)
+serials = itertools.count(1)
+
+
+class Origin(NamedTuple):
+    serial: int
+    thread: int
+    within: frozenset[int]
+
+
+def origin() -> Origin:
+    within, outer = set(), running.get()
+    while outer is not None:
+        within.add(outer.serial)
+        outer = outer.outer
+    return Origin(next(serials), threading.get_ident(), frozenset(within))
+
+
+def is_within(error: BaseException, serial: int) -> bool:
+    """Whether a policy gave up on `error` inside the try that has `serial`.
+
+    A note from another process or thread may have come without the context, and is believed.
+    """
+    for note in find_notes(error, GAVE_UP):
+        left: Origin | None = getattr(note, "origin", None)
+        if left is None or serial in left.within:
+            return True
+        if left.serial > abs(serial) and (left.thread != threading.get_ident() or serial < 0):
+            return True
+    return False
