@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from .catalogue import SCENARIOS
 from .harness import MODES, WAYS, sweep
 from .loops import BACKENDS
-from .scenarios import SCENARIOS
 
 points = Counter()
 for mode in MODES:

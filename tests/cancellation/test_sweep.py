@@ -5,9 +5,10 @@ import pytest
 
 import bide
 
+from .catalogue import SCENARIOS
 from .harness import MODES, sweep
 from .loops import BACKENDS
-from .scenarios import SCENARIOS, assert_idle, called, meter, paid
+from .scenarios import assert_idle, called, meter, paid
 
 
 @pytest.mark.parametrize(("backend", "way"), MODES)
