@@ -19,6 +19,7 @@ from ._guards.bucket import TokenBucket
 from ._guards.bulkhead import Bulkhead, BulkheadStatistics
 from ._guards.charge import Charge
 from ._guards.limiter import LimiterStatistics
+from ._guards.pool import Pool, TargetStatistics
 from ._guards.shells import live_guards
 from ._guards.window import SlidingWindow
 from ._patterns.delays import Delays, delays
@@ -61,10 +62,12 @@ __all__ = [
     "LimiterStatistics",
     "Linear",
     "Policy",
+    "Pool",
     "RateLimitedError",
     "RejectedError",
     "RetryBudget",
     "SlidingWindow",
+    "TargetStatistics",
     "TokenBucket",
     "TotalTimeoutError",
     "TryAgain",
