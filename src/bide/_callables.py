@@ -89,6 +89,7 @@ def refuse_unfinished(fn: Any, result: object) -> None:
     refuse_awaitable(fn, result)
     kind = type(result)
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        refuse_generator(fn)
         # A generator expression is over a result that has been fetched.
         if result.__name__ != "<genexpr>":
             raise _runs_later(fn, "returned a generator")

@@ -94,6 +94,7 @@ class Trial:
             if not disguise:
                 raise
             disguised = Disguised()
+            disguised.is_from_outside = self._is_cancelled()
             if self._is_cancelled() and anyio.get_current_task().id == self._task_id:
                 self._disguise = disguised
             raise disguised  # noqa: B904
@@ -134,7 +135,9 @@ class Trial:
         assert self._late_calls in ([], [] if gated else [1]), "a call began after the cancellation"
         for error in self._shown:
             assert isinstance(error, Exception), "a predicate saw the cancellation"
-            assert not isinstance(error, Disguised), "a predicate saw a disguised cancellation"
+            # `on` is asked about what a body made of the policy's own timeout.
+            is_hidden = isinstance(error, Disguised) and error.is_from_outside
+            assert not is_hidden, "a predicate saw a disguised cancellation"
 
     async def _host(self, victim):
         _in_victim.set(True)

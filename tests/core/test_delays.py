@@ -15,7 +15,10 @@ async def async_steps(delays):
 
 
 async def blocking_steps(delays):
-    for delay in delays:
+    def steps():  # a plain `for` in a coroutine refuses to wait
+        yield from delays
+
+    for delay in steps():
         yield delay
 
 

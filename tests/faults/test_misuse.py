@@ -162,8 +162,8 @@ async def test_an_override_of_acquire_is_used_or_refused(form, base):
                 seen.append(cost)
                 super().acquire_sync(cost)
 
+        await form(Counting(10, 1), Service())
     except TypeError as refusal:
         assert "acquire" in str(refusal)
     else:
-        await form(Counting(10, 1), Service())
         assert seen == [1]

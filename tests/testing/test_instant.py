@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -12,7 +11,7 @@ import anyio
 import pytest
 
 import bide
-from bide._runtime import current_clock
+from bide._runtime import current_clock, monotonic
 from bide.testing import instant
 
 HOUR = 3600
@@ -177,7 +176,7 @@ def test_blocks_may_end_in_any_order():
     first.__exit__(None, None, None)
     assert current_clock() is clock
     second.__exit__(None, None, None)
-    assert current_clock() is time.monotonic
+    assert current_clock() is monotonic
 
 
 def test_it_reaches_other_threads():

@@ -49,7 +49,7 @@ def test_timers_still_fire_after_years(backend):
 @on_both
 def test_a_blocking_form_moves_the_same_clock(backend):
     async def main():
-        list(bide.delays([3600]))
+        (lambda: list(bide.delays([3600])))()
         return anyio.current_time()
 
     assert run(main, backend=backend) == 3600

@@ -93,8 +93,11 @@ def test_an_interrupted_wait_leaks_nothing(form, wait):
         breaker.force_open()
     elif wait == "limiter":
         bucket.pause(PATIENCE)
-    with bulkhead if wait == "bulkhead" else contextlib.nullcontext(), interrupted_while_parked():
-        form(policy, fail)
+    with contextlib.ExitStack() as stack:
+        if wait == "bulkhead":
+            stack.enter_context(bulkhead)
+        with interrupted_while_parked():
+            form(policy, fail)
     assert paid(tokens) == breaker.statistics().calls == (wait == "backoff")
     assert budget.statistics().retries == 0
     assert_idle(breaker, bulkhead, bucket, tokens)

@@ -29,16 +29,16 @@ def _helper_of(frame: FrameType) -> int:
 
 
 class Blocks:
-    __slots__ = ("_by_helper", "_helpers_of_task", "by_frame")
+    __slots__ = ("_helpers_of_task", "by_frame", "by_helper")
 
     def __init__(self) -> None:
         # No lock is needed for these, as whoever pops a block owns it.
         self.by_frame: dict[int, Block] = {}
-        self._by_helper: dict[int, Block] = {}
+        self.by_helper: dict[int, Block] = {}
         self._helpers_of_task: dict[int, dict[int, None]] = {}
 
     def __len__(self) -> int:
-        return len(self.by_frame) + len(self._by_helper)
+        return len(self.by_frame) + len(self.by_helper)
 
     def open(self, frame: FrameType, ticket: Ticket, baseline: Any, task: int) -> None:
         if frame.f_code.co_name not in _HELPERS:
@@ -47,7 +47,7 @@ class Blocks:
             return
         key = _helper_of(frame)
         with LOCK:
-            self._by_helper[key] = (ticket, baseline, task, self._by_helper.pop(key, None))
+            self.by_helper[key] = (ticket, baseline, task, self.by_helper.pop(key, None))
             self._helpers_of_task.setdefault(task, {})[key] = None
 
     def close(self, frame: FrameType) -> Block | None:
@@ -57,12 +57,12 @@ class Blocks:
             if block[3] is not None:
                 self.by_frame[key] = block[3]
             return block
-        return self._close_helper(_helper_of(frame)) if self._by_helper else None
+        return self._close_helper(_helper_of(frame)) if self.by_helper else None
 
     def close_stray(self, task: int) -> Block | None:
         """Take the likeliest block for an exit that came another way, as after `pop_all()`."""
         with LOCK:
-            if helpers := self._helpers_of_task.get(task) or self._by_helper:
+            if helpers := self._helpers_of_task.get(task) or self.by_helper:
                 return self._close_helper(next(reversed(helpers)))
             # `__enter__` was called by hand.
             blocks = self.by_frame.copy()
@@ -75,11 +75,11 @@ class Blocks:
 
     def _close_helper(self, key: int) -> Block | None:
         with LOCK:
-            if (block := self._by_helper.pop(key, None)) is None:
+            if (block := self.by_helper.pop(key, None)) is None:
                 return None
             _, _, task, outer = block
             if outer is not None:
-                self._by_helper[key] = outer
+                self.by_helper[key] = outer
             if outer is None or outer[2] != task:
                 helpers = self._helpers_of_task.get(task, {})
                 helpers.pop(key, None)

@@ -172,7 +172,8 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         error = outcome.error
         assert error is not None
         if outcome.is_cut_short:
-            return FAILURE if outcome.elapsed >= (10 * self.durations.most or 0.999) else NEUTRAL
+            least = 10 * self.durations.most or max(0.999, outcome.spent_before)
+            return FAILURE if outcome.elapsed >= least else NEUTRAL
         if matches((AttemptTimeoutError,), error):
             return FAILURE
         if matches((TryAgain,), error):

@@ -45,7 +45,7 @@ class Bucket(Pacer):
             self.filled_at = now
             capacity = self.burst
             if self.has_waiters:
-                capacity += self.rate * TIMER_SLACK + self._refunded
+                capacity += self.rate * TIMER_SLACK * self.is_awaited + self._refunded
             else:
                 self._refunded = 0.0
             if tokens < capacity:  # refunds may have put it above

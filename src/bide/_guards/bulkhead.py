@@ -1,6 +1,5 @@
 """The concurrency limit."""
 
-import contextlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from .._errors import BulkheadFullError
 from .._runtime.lock import LOCK
 from .._telemetry import report
 from .deadlock import Deadlocks, Slot
-from .gate import Gate
+from .gate import Gate, Watch
 from .machine import Machine
 from .protocol import SUCCESS, Activity, InnerCaller, InnerOutcome, Ticket, Verdict
 from .shells import OwnGuard
@@ -97,10 +96,10 @@ class BulkheadGate(Gate[Slots]):
         report.guard_changed(self)
         report.emit(events.LimitChanged(self.name, "bulkhead", old, self.machine.limit))
 
-    def watch_wait(self, caller: InnerCaller) -> contextlib.AbstractContextManager[None]:
+    def watch_wait(self, caller: InnerCaller) -> Watch:
         if min(self.max_wait, caller.time_left()) < math.inf:
             return super().watch_wait(caller)
-        return self._deadlocks.watch(self.machine.holders())
+        return self._deadlocks.watch(self.machine.holders)
 
     async def answered(self, ticket: Slot) -> Ticket:
         ticket.holder = None

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from .._errors import MisuseError
@@ -35,18 +35,26 @@ class Deadlocks:
         return Deadlocks, ()
 
     @contextlib.contextmanager
-    def watch(self, slots: Collection[Slot]) -> Iterator[None]:
-        """Around a wait without a limit. `slots` are all of them, or none if one is free."""
+    def watch(self, slots: Callable[[], Collection[Slot]]) -> Iterator[Callable[[], None]]:
+        """Around a wait without a limit. `slots` gives all of them, or none if one is free.
+
+        It checks at once, and gives the check to repeat: a holder may begin to await this later.
+        """
+
+        def check() -> None:
+            held = slots()
+            if held and all(slot.holder and self._is_stuck(slot.holder()) for slot in held):
+                raise MisuseError(
+                    "every call that holds a slot of this bulkhead waits for a second slot, "
+                    "which would last for ever: use the bulkhead once on each path"
+                )
+
         task = id(current_task_or_thread())
         try:
             with LOCK:
                 self._waiting.add(task)
-                if slots and all(slot.holder and self._is_stuck(slot.holder()) for slot in slots):
-                    raise MisuseError(
-                        "every call that holds a slot of this bulkhead waits for a second slot, "
-                        "which would last for ever: use the bulkhead once on each path"
-                    )
-            yield
+                check()
+            yield check
         finally:
             self._waiting.discard(task)
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeAlias, TypeVar
 
 from .. import events
 from .._args import Duration, count_limit
@@ -30,6 +30,11 @@ from .protocol import (
 from .queue import CLAIM_TIME, Lane, Queue, Waiter, order_of_newcomer
 
 M = TypeVar("M", bound=Machine, covariant=True)
+# Around a wait. It may give a check to repeat, which raises if the wait could never end.
+Watch: TypeAlias = contextlib.AbstractContextManager[Callable[[], None] | None]
+
+# The first in line repeats that check at doubling intervals, until it has waited this long.
+_WATCHED_FOR = 60.0
 
 
 class Debit(InnerGuard):
@@ -95,8 +100,7 @@ class Gate(Debit, Generic[M]):
         most = MOST_WAITERS if self.queue.is_crowded else math.inf
         return self.queue.waiting < min(self.max_waiters, most)
 
-    def watch_wait(self, caller: InnerCaller) -> contextlib.AbstractContextManager[None]:
-        """Around a wait that has no limit. It may raise if that could never end."""
+    def watch_wait(self, caller: InnerCaller) -> Watch:
         return _UNWATCHED
 
     def activity(self) -> Activity:
@@ -232,7 +236,7 @@ class _Wait:
             if time_left < (gate.durations.most if is_contended else gate.durations.least):
                 raise gate.rejection(math.inf)
 
-    async def finish(self) -> tuple[list[Ticket], float]:
+    async def finish(self, check: Callable[[], None] | None) -> tuple[list[Ticket], float]:
         """Return the tickets, and the time waited."""
         gates, waiter, caller = self._gates, self._waiter, self._caller
         runtime, clock = caller.runtime, gates[0].queue.clock
@@ -247,6 +251,11 @@ class _Wait:
                     return [
                         gate.machine.debit(now, cost) for gate, cost in pairs
                     ], now - self._began
+                if check is not None and self._lane.head() is waiter:
+                    if (waited := now - self._began) > CLAIM_TIME / 2:
+                        check()
+                    if waited < _WATCHED_FOR:
+                        timeout = min(timeout, max(CLAIM_TIME, waited))
                 waiter.parker = runtime.parker()
                 waiter.is_woken, waiter.expected = False, now + timeout
             await park(waiter.parker, clock, timeout, certain=delay < math.inf)
@@ -267,8 +276,8 @@ async def wait_at(gates: Gates, costs: Sequence[float], caller: InnerCaller) -> 
         if tickets := wait.join():
             return tickets
     try:
-        with gates[0].watch_wait(caller):
-            tickets, waited = await wait.finish()
+        with gates[0].watch_wait(caller) as check:
+            tickets, waited = await wait.finish(check)
     finally:
         blocker = wait.leave()
     if report.listeners:

@@ -61,7 +61,7 @@ class Machine:
         """For how long nothing at all has got through. 0 if calls do."""
         return 0.0
 
-    # Kept up to date by the queue: whether anybody is waiting.
-    has_waiters = False
+    # Kept up to date by the queue: whether anybody is waiting, and whether for this machine.
+    has_waiters = is_awaited = False
     # The calls that are admitted and not yet exited, if it counts them.
     in_flight = 0

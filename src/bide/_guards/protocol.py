@@ -88,6 +88,8 @@ class InnerOutcome(Outcome):
     # Whether a deadline or `total_timeout` ended the call, and after how many seconds if known.
     is_cut_short = False
     elapsed = 0.0
+    # The seconds that the call had spent before this try, in queues and earlier attempts.
+    spent_before = 0.0
     # The kinds of guard that judged it a failure.
     failed_at: tuple[GuardKind, ...] = ()
     # A guard's `exit` may change these. The share of an unset `attempts` that the failure uses:

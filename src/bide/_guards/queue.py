@@ -51,7 +51,7 @@ class Queue:
         self.queued = [0.0] * len(PRIORITIES)  # the cost that the lanes in line need, by rank
         self.waiting = self.first_attempts = 0
         self.spans_loops = False  # whether a waiter may have another loop's ahead of it
-        self.machine.has_waiters = False
+        self.machine.has_waiters = self.machine.is_awaited = False
         self._swept_at = -math.inf
 
     def __getstate__(self) -> tuple[Machine, bool]:
@@ -219,6 +219,7 @@ class Lane:
             queue, self.in_line[index] = self.queues[index], True
             queue.line.insert(bisect_left(queue.line, self.order, key=_order), self)
             queue.queued[self.rank] += self.queued[index]
+            queue.machine.is_awaited = True
 
     def step_out(self, index: int) -> None:
         queue = self.queues[index]
@@ -232,6 +233,7 @@ class Lane:
         if was_in_line and queue.lanes.get(self.key) is self:  # else it is from before a fork
             del queue.line[bisect_left(queue.line, self.order, key=_order)]
             queue.queued[self.rank] -= self.queued[index]
+            queue.machine.is_awaited = bool(queue.line)
 
     def _follow_head(self) -> None:
         indices = range(len(self.queues))

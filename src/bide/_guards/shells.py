@@ -137,7 +137,7 @@ class Shell(Facade[G]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         guard = self._inner
         ticket, baseline, task = None, 0, 0
-        if guard.reads_ticket or self._blocks.by_frame or error is not None:
+        if guard.reads_ticket or self._blocks.by_frame or self._blocks.by_helper:
             ticket, baseline, task, _ = self._close(sys._getframe(1), 0)
         if error is not None:
             caller = async_caller()
@@ -160,7 +160,7 @@ class Shell(Facade[G]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         guard = self._inner
         ticket = baseline = None
-        if guard.reads_ticket or self._blocks.by_frame or error is not None:
+        if guard.reads_ticket or self._blocks.by_frame or self._blocks.by_helper:
             ticket, baseline, _, _ = self._close(sys._getframe(1), None)
         if error is not None:
             run_blocking(fail_alone(guard, ticket, BLOCKING_CALLER, baseline, error))
@@ -169,9 +169,7 @@ class Shell(Facade[G]):
 
     def _open(self, frame: FrameType, ticket: Ticket, baseline: Any, caller: InnerCaller) -> None:
         guard = self._inner
-        if (guard.kind == "bulkhead" or not guard.reads_ticket) and may_change_hands(frame):
-            if not guard.reads_ticket:
-                return  # a success would not look for it
+        if guard.kind == "bulkhead" and may_change_hands(frame):
             ticket.holder = None
         self._blocks.open(frame, ticket, baseline, id(caller.runtime.task()))
 

@@ -138,8 +138,9 @@ class Attempt:
 def _suits_plain_with(call: Call) -> bool:
     """Whether the only guard is a breaker that the async loop can wait for in advance."""
     lineup = call.lineup
-    return lineup is None or (
-        lineup.guards == (lineup.breaker,) and not (lineup.guards[0].max_wait or lineup.is_remote)
+    return lineup is None or all(
+        guard.kind == "breaker" and not (guard.max_wait or guard.is_remote)
+        for guard in lineup.guards
     )
 
 

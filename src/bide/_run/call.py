@@ -48,6 +48,7 @@ _EXPLANATIONS: dict[Reason, str] = {
     "deadline": "the deadline leaves no time for another",
     "max_retry_after": "the server asked for a wait above max_retry_after",
     "budget": "the retry budget is spent",
+    "exhausted": "an inner policy had already given up",
     "stop": "its stop event was set",
     "breaker": "the circuit breaker is open",
     "limiter": "the rate limiter refused a retry",
@@ -297,7 +298,7 @@ class Call(InnerCaller):
         elapsed = read_clock() - self.started
         if self.is_final:
             leave_note(error, NO_RETRY)
-        elif reason != "exhausted":  # the inner policy's note says more
+        elif reason != "exhausted" or GAVE_UP not in str(getattr(error, "__notes__", "")):
             detail = f" after {plural(attempts, 'attempt')} in {elapsed:.3g} s: "
             leave_note(error, GAVE_UP, detail + _EXPLANATIONS[reason], exhaustion.origin())
         if report.is_heard():

@@ -280,7 +280,7 @@ def current_attempt() -> Attempt:
     """Return the attempt of the innermost policy that is running this code."""
     current = exhaustion.running.get()
     if current is not None and (current := current.innermost()) is not None:
-        return current.view or Attempt(current)  # type: ignore[no-any-return]
+        return current.view or Attempt(current)
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_ours = frame.f_code.co_name == "direct" and frame.f_code.co_filename == __file__

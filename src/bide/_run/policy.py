@@ -132,8 +132,9 @@ class Policy(Facade[Plan]):
 
     def __repr__(self) -> str:
         plan = self._inner
-        shown = {"on": None, "attempts": None} | given_arguments(plan)
-        shown |= {"attempts": plan.most_attempts}
+        given = given_arguments(plan).items()
+        shown = {name: value for name, value in given if value != getattr(Plan, name)}
+        shown |= {"on": None, "attempts": plan.most_attempts}
         settings = [
             f"{name}={describe(plan.on) if name == 'on' else repr(_as_given(shown[name]))}"
             for name in _ARGUMENTS

@@ -207,6 +207,7 @@ class Try:
         outcome = InnerOutcome(call, error)
         if admission is not None:
             outcome.elapsed = read_clock() - self.began
+            outcome.spent_before = self.began - call.started
             outcome.is_cut_short = (
                 isinstance(error, TotalTimeoutError) or call.seconds_left() <= TIMER_ERROR
             )

@@ -143,6 +143,7 @@ class Change:
     """A `with` block in which some fields of the situation are changed."""
 
     __slots__ = ("_fields", "_is_inherited", "_outer", "has_ended", "situation")
+    has_ended: bool
 
     def __init__(self, **fields: Any) -> None:
         self._fields = fields

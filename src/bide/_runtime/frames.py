@@ -47,7 +47,7 @@ def _yields(code: CodeType, entry: int) -> bool:
 
 
 class _InCoroutine(Runtime):
-    def parker(self) -> Parker:  # type: ignore[override]
+    def parker(self) -> Parker:
         raise MisuseError(
             "a plain `for` in a coroutine would stop the whole event loop while it waits: "
             "write `async for`"

@@ -10,7 +10,7 @@ from typing import Any
 
 def awaited_tasks(task: Any) -> Iterable[Any]:
     """Tasks that must all end before `task` can go on."""
-    coroutine = task.get_coro() if hasattr(task, "get_coro") else getattr(task, "coro", None)
+    coroutine: Any = task.get_coro() if hasattr(task, "get_coro") else getattr(task, "coro", None)
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         match frame.f_code.co_qualname:
             case "TaskGroup.__aexit__":  # asyncio's or anyio's

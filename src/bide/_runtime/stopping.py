@@ -28,7 +28,7 @@ class Stopped(Exception):
 def check_stop(stop: Any) -> Stop | None:
     if stop is not None and (isinstance(stop, type) or not hasattr(stop, "is_set")):
         raise TypeError(f"stop must be an event, such as threading.Event(), not {stop!r}")
-    return stop  # type: ignore[no-any-return]
+    return stop
 
 
 class _WatchingParker(ThreadParker):
@@ -51,7 +51,7 @@ class _Watching(Runtime):
         super().__init__()
         self._stop, self._runtime = stop, runtime
 
-    def parker(self) -> Parker:  # type: ignore[override]
+    def parker(self) -> Parker:
         if self._stop.is_set():
             raise Stopped
         self._runtime.parker()  # which may refuse to wait at all

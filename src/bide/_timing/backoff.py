@@ -51,7 +51,9 @@ class Schedule:
         vars(self).update(arguments)
 
     def __setattr__(self, name: str, value: object = None) -> None:
-        raise AttributeError(f"a schedule is immutable: make a new {type(self).__name__}")
+        raise AttributeError(
+            f"a schedule is immutable: for another {name}, make a new {type(self).__name__}"
+        )
 
     __delattr__ = __setattr__
 
