@@ -7,12 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
-import shutil
-import socket
-import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 import httpx
 
@@ -20,17 +15,13 @@ import bide
 import bide.http
 from bide.http.httpx import AsyncClient
 
+from .http_servers import run_nginx
+
 RATE, BURST = 100, 10
-NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 
 # `limit_req` applies only where a file is served: `return` would bypass it.
 CONFIG = """
-daemon off; master_process off; pid nginx.pid;
-events {{ worker_connections 1024; }}
-http {{
-    access_log access.log; keepalive_requests 1000000;
-    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
-    uwsgi_temp_path .; scgi_temp_path .;
+    keepalive_requests 1000000;
     limit_req_zone $server_port zone=quota:1m rate={rate}r/s;
     limit_req_status 429; limit_req_log_level info;
     map $status $hint {{ 429 1; }}
@@ -43,32 +34,17 @@ http {{
         location = /free {{ access_log off; }}
         location = /down {{ access_log off; return 503; }}
     }}
-}}
 """
 
 
 @contextlib.contextmanager
 def nginx(rate=RATE, burst=BURST):
-    """Run nginx on loopback. Yield its URL, and a function that counts its refusals."""
-    if NGINX is None:
-        raise SystemExit("nginx is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as directory:
-        root = Path(directory)
-        (root / "nginx.conf").write_text(CONFIG.format(port=port, rate=rate, burst=burst))
+    """Run nginx with a quota. Yield its URL, and a function that counts its refusals."""
+    with run_nginx(CONFIG, rate=rate, burst=burst) as (port, root):
         for name in ("plain", "hinted", "free"):
             (root / name).write_text("ok")
-        server = subprocess.Popen([NGINX, "-p", root, "-c", "nginx.conf", "-e", "stderr"])
-        try:
-            for attempt in bide.retrying(on=OSError, attempts=1000, backoff=bide.Constant(0.02)):
-                with attempt:
-                    socket.create_connection(("127.0.0.1", port)).close()
-            log = root / "access.log"
-            yield f"http://127.0.0.1:{port}", lambda: log.read_text().count('" 429 ')
-        finally:
-            server.terminate()
-            server.wait()
+        log = root / "access.log"
+        yield f"http://127.0.0.1:{port}", lambda: log.read_text().count('" 429 ')
 
 
 # Each contender makes a client, and a function that does one job with it.

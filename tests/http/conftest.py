@@ -1,6 +1,8 @@
 import socket
+import ssl
 
 import pytest
+import trustme
 
 from .drivers import ALL, connector
 from .server import Server
@@ -35,3 +37,15 @@ def dead_url():
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A server's context, the file of the authority behind it, and that of another."""
+    own, other = trustme.CA(), trustme.CA()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    own.issue_cert("127.0.0.1", "localhost").configure_cert(context)
+    files = [str(tmp_path_factory.mktemp("ca") / "ca.pem") for _ in range(2)]
+    own.cert_pem.write_to_path(files[0])
+    other.cert_pem.write_to_path(files[1])
+    return context, *files

@@ -14,6 +14,7 @@ import bide
 import bide.http
 import bide.http.aiohttp
 import bide.http.requests
+from bide._runtime import run_blocking as run_blocking
 
 from .server import PATIENCE
 
@@ -73,10 +74,10 @@ class Httpx(Driver):
         self.is_async = is_async
         self.errors, self.status_error = self.library.TransportError, self.library.HTTPStatusError
 
-    def connect(self, stack, *, pool=None, ca=None, proxy=None, **options):
+    def connect(self, stack, *, connections=None, ca=None, proxy=None, **options):
         self.client = self._class(
             verify=ssl.create_default_context(cafile=ca) if ca else NO_TRUST,
-            limits=self.library.Limits(max_connections=pool),
+            limits=self.library.Limits(max_connections=connections),
             proxy=proxy,
             trust_env=False,
             follow_redirects=True,
@@ -102,6 +103,14 @@ class Httpx(Driver):
             return b"".join([chunk async for chunk in response.aiter_raw()])
         return b"".join(response.iter_raw())
 
+    async def chunks(self, response):
+        if not self.is_async:
+            for chunk in response.iter_bytes():
+                yield chunk
+            return
+        async for chunk in response.aiter_bytes():
+            yield chunk
+
     async def close(self, response):
         await response.aclose() if self.is_async else response.close()
 
@@ -110,13 +119,13 @@ class Requests(Driver):
     is_async = False
     errors, status_error = requests.RequestException, requests.HTTPError
 
-    def connect(self, stack, *, pool=None, ca=None, proxy=None, **options):
+    def connect(self, stack, *, connections=None, ca=None, proxy=None, **options):
         self.client = stack.enter_context(bide.http.requests.Session(**options))
         self.client.trust_env = False
         self.client.verify = ca or True
         self.client.proxies = {"all": proxy} if proxy else {}
-        if pool:
-            adapter = requests.adapters.HTTPAdapter(pool_maxsize=pool, pool_block=True)
+        if connections:
+            adapter = requests.adapters.HTTPAdapter(pool_maxsize=connections, pool_block=True)
             self.client.mount("http://", adapter)
 
     async def open(
@@ -133,6 +142,10 @@ class Requests(Driver):
     async def read_raw(self, response):
         return response.raw.read()
 
+    async def chunks(self, response):
+        for chunk in response.iter_content(8192):
+            yield chunk
+
     async def close(self, response):
         response.close()
 
@@ -141,12 +154,13 @@ class Aiohttp(Driver):
     is_async = True
     errors, status_error = aiohttp.ClientError, aiohttp.ClientResponseError
 
-    def connect(self, stack, *, pool=0, ca=None, proxy=None, **options):
+    def connect(self, stack, *, connections=0, ca=None, proxy=None, after=(), **options):
         trust = ssl.create_default_context(cafile=ca) if ca else NO_TRUST
-        middlewares = [bide.http.aiohttp.middleware(**options)]
-        connector = aiohttp.TCPConnector(limit=pool, ssl=trust)
+        middlewares = [bide.http.aiohttp.middleware(**options), *after]
+        connector = aiohttp.TCPConnector(limit=connections, ssl=trust)
+        jar = aiohttp.CookieJar(unsafe=True)  # or it would ignore the cookies of an IP address
         self.client = aiohttp.ClientSession(
-            connector=connector, proxy=proxy, middlewares=middlewares
+            connector=connector, proxy=proxy, middlewares=middlewares, cookie_jar=jar
         )
         stack.push_async_callback(self.client.close)
 
@@ -169,6 +183,9 @@ class Aiohttp(Driver):
     async def read_raw(self, response):
         return await response.content.read()
 
+    def chunks(self, response):
+        return response.content.iter_chunked(8192)
+
     async def close(self, response):
         response.release()
 
@@ -185,6 +202,9 @@ BLOCKING = {
     "requests": ("asyncio", Requests),
 }
 ALL = ASYNC | BLOCKING
+HTTPX = [name for name in ALL if name.startswith("httpx")]
+# One for each way in which bide's code differs, for tests that take longer.
+EACH_KIND = ["httpx-asyncio", "httpx2-blocking", "requests", "aiohttp"]
 
 
 @contextlib.asynccontextmanager

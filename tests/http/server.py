@@ -1,9 +1,11 @@
 """A real HTTP server on loopback that follows a script, and can misbehave."""
 
 import contextlib
+import os
 import socket
 import struct
 import threading
+import time
 from dataclasses import dataclass, field
 from http.client import parse_headers
 
@@ -12,13 +14,17 @@ PATIENCE = 20
 
 @dataclass
 class Reply:
-    """`then` is what follows the first half of the body: "cut", "stall" or the rest."""
+    """`then` is what follows the first half of the body, or its first `sent` bytes.
+
+    It is "finish", "cut", "stall", "trickle" (a byte at a time, for ever) or "damage" (to TLS).
+    """
 
     status: int = 200
     headers: dict = field(default_factory=dict)
     body: bytes = b"hello!"
     then: str = "finish"
     chunked: bool = False
+    sent: int | None = None
 
 
 RESET, STALL = "reset", "stall"
@@ -33,12 +39,17 @@ class Seen:
 
 
 class Server:
-    """Gives the script's steps in turn, and repeats the last. A step may be just a status."""
+    """Gives the script's steps in turn, and repeats the last.
 
-    def __init__(self, tls=None):
+    A step may be just a status, or a function of the request that returns a step. `greetings` are
+    functions that each take over one new connection, before TLS.
+    """
+
+    def __init__(self, tls=None, host="127.0.0.1"):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
+        self.greetings = []
         self.seen = []
         self.connections = []
         self.hangups = 0  # stalled requests that the client walked away from
@@ -75,6 +86,10 @@ class Server:
                 return connection.close()
             connection.settimeout(PATIENCE)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self.greetings:
+                with connection, contextlib.suppress(OSError):
+                    self.greetings.pop(0)(connection)
+                continue
             if self._tls:
                 connection = self._tls.wrap_socket(
                     connection, server_side=True, do_handshake_on_connect=False
@@ -93,6 +108,7 @@ class Server:
                 with self._lock:
                     self.seen.append(seen)
                     step = self._script.pop(0) if len(self._script) > 1 else self._script[0]
+                step = step(seen) if callable(step) else step
                 if not self._answer(connection, Reply(step) if isinstance(step, int) else step):
                     return
 
@@ -102,14 +118,20 @@ class Server:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             return False
         if step != STALL:
-            body = step.body if step.then == "finish" else step.body[: len(step.body) // 2]
+            sent = len(step.body) // 2 if step.sent is None else step.sent
+            body = step.body if step.then == "finish" else step.body[:sent]
             framing = {"Content-Length": len(step.body)}
             if step.chunked:
                 framing = {"Transfer-Encoding": "chunked"}
                 body = b"%x\r\n%s\r\n" % (len(body), body) + b"0\r\n\r\n" * (step.then == "finish")
             head = "".join(f"{k}: {v}\r\n" for k, v in (framing | step.headers).items())
             connection.sendall(f"HTTP/1.1 {step.status} Scripted\r\n{head}\r\n".encode() + body)
-            if step.then != "stall":
+            while step.then == "trickle":  # until the client hangs up
+                time.sleep(0.005)
+                connection.sendall(b"1\r\n.\r\n" if step.chunked else b".")
+            if step.then == "damage":
+                os.write(connection.fileno(), b"\x17\x03\x03\x00\x20" + bytes(32))
+            elif step.then != "stall":
                 return step.then == "finish"
         with contextlib.suppress(ConnectionError):
             connection.recv(1)

@@ -13,7 +13,8 @@ import uvicorn
 import bide
 import bide.http
 import bide.redis
-from benchmarks.http_quota import NGINX, nginx
+from benchmarks.http_quota import nginx
+from benchmarks.http_servers import NGINX
 from bide.http.asgi import Middleware
 from bide.http.httpx2 import AsyncClient, Client
 

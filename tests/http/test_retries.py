@@ -5,7 +5,6 @@ import ssl
 import time
 
 import pytest
-import trustme
 
 import bide
 import bide.http
@@ -242,18 +241,6 @@ async def test_a_blocking_client_refuses_what_it_cannot_do(connect):
         connect(policy=quick(hedge=bide.Hedge(1)))
 
 
-@pytest.fixture(scope="module")
-def certificates(tmp_path_factory):
-    """A server's context, the file of the authority behind it, and that of another."""
-    own, other = trustme.CA(), trustme.CA()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    own.issue_cert("127.0.0.1").configure_cert(context)
-    files = [str(tmp_path_factory.mktemp("ca") / "ca.pem") for _ in range(2)]
-    own.cert_pem.write_to_path(files[0])
-    other.cert_pem.write_to_path(files[1])
-    return context, *files
-
-
 async def test_verify_works_and_a_bad_certificate_is_not_retried(connect, certificates, events):
     context, own, other = certificates
     with Server(context) as server:
@@ -299,7 +286,7 @@ async def test_auth_works_and_a_raising_hook_keeps_its_error(connect, server, ad
     async def check_async(response):
         check(response)
 
-    client = connect(pool=1)
+    client = connect(connections=1)
     client.client.auth = ("user", "pw")
     hooks = client.client.hooks if adapter == "requests" else client.client.event_hooks
     hooks["response"].append(check_async if client.is_async else check)

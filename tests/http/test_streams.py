@@ -16,11 +16,10 @@ import bide.http
 from bide.http._exchange import READ_AHEAD
 from bide.http.requests import Session
 
-from .drivers import ALL, ASYNC, BLOCKING, quick, until
+from .drivers import ALL, ASYNC, BLOCKING, EACH_KIND, HTTPX, quick, until
 from .server import RESET, STALL, Reply
 
 OPEN = Reply(then="stall", chunked=True)
-HTTPX = [name for name in ALL if name.startswith("httpx")]
 # The clients warn of their own sockets and generators, with or without bide.
 abandons_a_stream = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
@@ -46,7 +45,7 @@ def verdicts(breaker):
 
 
 async def test_a_pool_of_one_is_enough_and_the_last_error_is_streamable(connect, server, guarded):
-    client = connect(policy=guarded, pool=1)
+    client = connect(policy=guarded, connections=1)
     body = b"x" * 300_000
     response = await client.open(server.script(Reply(429, body=body, chunked=True)))
     assert (client.status(response), bide.http.attempts(response)) == (429, 3)
@@ -63,7 +62,8 @@ async def test_a_streamed_error_is_decoded_once(connect, server):
 
 @abandons_a_stream
 async def test_a_huge_streamed_error_is_not_kept(connect, server):
-    client = connect(policy=quick(attempts=1))
+    breaker = bide.CircuitBreaker()
+    client = connect(policy=quick(breaker=breaker, before_retry=lambda _: breaker.force_open()))
     response = await client.open(server.script(Reply(503, body=bytes(3 * READ_AHEAD))))
     assert client.status(response) == 503
     with pytest.raises(client.errors, match="bide dropped the body"):
@@ -72,9 +72,85 @@ async def test_a_huge_streamed_error_is_not_kept(connect, server):
 
 
 async def test_a_streamed_error_that_is_cut_short_is_retried(connect, server):
-    client = connect(pool=1)
+    client = connect(connections=1)
     response = await client.open(server.script(Reply(503, then="cut", chunked=True), 200))
     assert await client.read(response) == b"hello!"
+
+
+ENDLESS = [
+    Reply(503, then="trickle", chunked=True),
+    Reply(503, body=bytes(100_000), then="trickle"),
+    Reply(503, then="stall", chunked=True),
+]
+
+
+@pytest.mark.parametrize("adapter", EACH_KIND)
+@pytest.mark.parametrize("endless", ENDLESS, ids=["heartbeats", "sized", "silent"])
+async def test_an_error_whose_body_stays_open_is_retried(connect, server, endless):
+    client = connect(connections=1)
+    response = await client.open(server.script(endless, 200), timeout=None)
+    assert await client.read(response) == b"hello!"
+
+
+@abandons_a_stream
+@pytest.mark.parametrize(("method", "attempts"), [("POST", 3), ("GET", 1)])
+async def test_an_error_that_is_not_retried_is_returned_open(connect, server, method, attempts):
+    client = connect(policy=quick(attempts=attempts))
+    response = await client.open(server.script(ENDLESS[0]), method, timeout=None)
+    assert client.status(response) == 503
+    chunks = client.chunks(response)
+    assert (await anext(chunks)).startswith(b"hel")
+    await client.close(response)
+    del chunks
+    gc.collect()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_start_of_an_errors_body_is_judged_and_kept(connect, server, stream):
+    spent = b'{"error": {"code": "insufficient_quota"}}'
+    headers = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+    client = connect()
+    response = await client.open(
+        server.script(Reply(429, headers, gzip.compress(spent), chunked=True)), stream=stream
+    )
+    assert (await client.read(response), len(server.seen)) == (spent, 1)
+    slow_down = Reply(403, {"Content-Type": "application/json"}, b'{"reason": "rateLimitExceeded"}')
+    response = await client.open(server.script(slow_down, 200), stream=stream)
+    assert await client.read(response) == b"hello!"
+
+
+@pytest.mark.parametrize("adapter", ASYNC)
+@pytest.mark.parametrize("headers", [{}, {"ETag": '"v1"'}], ids=["plain", "resumable"])
+async def test_another_task_may_close_a_stream(connect, server, guarded, bulkhead, headers):
+    client = connect(policy=guarded)
+    response = await client.open(server.script(Reply(200, headers, then="stall", chunked=True)))
+
+    async def read():
+        with pytest.raises(client.errors):
+            await client.read(response)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(read)
+        await anyio.sleep(0.005)
+        await client.close(response)
+    assert (bulkhead.statistics().in_use, len(server.seen)) == (0, 1)
+
+
+@pytest.mark.parametrize("adapter", ["requests"])
+async def test_a_stream_that_a_hook_refuses_is_closed_for_the_retry(connect, server):
+    client = connect(connections=1)
+    client.client.hooks["response"].append(lambda response, **_: response.raise_for_status())
+    assert await client.read(await client.open(server.script(503, 200))) == b"hello!"
+
+
+async def test_a_stream_that_is_the_probe_lets_others_go_on(connect, server):
+    breaker = bide.CircuitBreaker(consecutive=1, open_for=0.001, max_wait=0)
+    client = connect(policy=quick(breaker=breaker, attempts=1))
+    await client.fetch(server.script(503, OPEN, 200))
+    await until(lambda: breaker.state == "half_open")
+    response = await client.open(server.url)
+    assert (await client.fetch(server.url)).status == 200
+    await client.close(response)
 
 
 async def test_a_stream_holds_its_slot_and_verdict(connect, server, guarded, breaker):
@@ -97,12 +173,16 @@ async def test_reading_to_the_end_frees_the_slot(connect, server, guarded, break
 
 
 @pytest.mark.parametrize("chunked", [True, False])
-async def test_a_cut_stream_is_a_failure(connect, server, guarded, breaker, bulkhead, chunked):
+async def test_a_cut_stream_is_a_failure(
+    connect, server, adapter, guarded, breaker, bulkhead, chunked
+):
     client = connect(policy=guarded)
     cut = Reply(body=bytes(READ_AHEAD + 2), then="cut", chunked=chunked)
     response = await client.open(server.script(cut))
     with pytest.raises(client.errors):
-        await client.read(response)
+        [chunk async for chunk in client.chunks(response)]
+    if adapter == "aiohttp":  # which keeps a broken connection until then
+        await client.close(response)
     assert (bulkhead.statistics().in_use, verdicts(breaker), len(server.seen)) == (0, (1, 1), 1)
     await client.close(response)
 
@@ -119,10 +199,10 @@ async def test_a_stream_never_closed_frees_its_slot(connect, server, guarded, bu
 
 @pytest.mark.parametrize("adapter", ASYNC)
 @pytest.mark.parametrize(
-    "step", [STALL, OPEN, Reply(503, then="stall"), Reply(503, {"Retry-After": "60"})], ids=repr
+    "step", [STALL, OPEN, Reply(503, then="stall"), Reply(500, {"Retry-After": "60"})], ids=repr
 )
 async def test_cancellation_leaks_nothing(connect, server, guarded, breaker, events, step):
-    client = connect(policy=guarded, pool=1)
+    client = connect(policy=guarded, connections=1)
     is_waiting = isinstance(step, Reply) and step.then == "finish"
 
     async def read():
@@ -140,26 +220,26 @@ async def test_cancellation_leaks_nothing(connect, server, guarded, breaker, eve
         await until(lambda: events if is_waiting else opened if step is OPEN else server.seen)
         await anyio.sleep(0.005)
         group.cancel_scope.cancel()
-    assert verdicts(breaker) == ((1, 1) if is_waiting else (0, 0))
+    assert verdicts(breaker) == ((0, 0) if step in (STALL, OPEN) else (1, 1))
     assert (await client.fetch(server.url)).attempts == 1
 
 
 @pytest.mark.parametrize("adapter", [name for name in ASYNC if "trio" not in name])
 async def test_task_cancel_during_an_error_body_leaks_nothing(connect, server, guarded, breaker):
-    client = connect(policy=guarded, pool=1)
+    client = connect(policy=guarded, connections=1)
     task = asyncio.create_task(client.open(server.script(Reply(503, then="stall"), 200)))
     await until(lambda: server.seen)
     await anyio.sleep(0.005)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
-    assert verdicts(breaker) == (0, 0)
+    assert verdicts(breaker) == (1, 1)
     assert (await client.fetch(server.url)).attempts == 1
 
 
 @pytest.mark.parametrize("adapter", [name for name in ALL if name != "requests"])  # it has none
 async def test_a_pool_timeout_is_retried_and_spares_the_breaker(connect, server, breaker, guarded):
-    client = connect(policy=guarded.replace(bulkhead=None), pool=1)
+    client = connect(policy=guarded.replace(bulkhead=None), connections=1)
     response = await client.open(server.script(OPEN))
     with pytest.raises(client.errors) as raised:
         await client.fetch(server.url, "POST", timeout=0.005)
@@ -189,7 +269,7 @@ async def test_a_post_is_not_hedged(connect, server, events):
 
 async def test_a_stream_that_until_refuses_is_closed(connect, server, guarded):
     answers = iter([False, True])
-    client = connect(policy=guarded.replace(until=lambda response: next(answers)), pool=1)
+    client = connect(policy=guarded.replace(until=lambda response: next(answers)), connections=1)
     assert await client.read(await client.open(server.script(OPEN, 200))) == b"hello!"
 
 
@@ -220,6 +300,49 @@ class TestAiohttp:
     async def test_stream_false_retries_a_chunked_body(self, connect, server):
         url = server.script(Reply(then="cut", chunked=True), 200)
         assert (await connect(stream=False).fetch(url)).attempts == 2
+
+    @pytest.mark.parametrize("gzipped", [False, True])
+    async def test_a_body_that_is_read_whole_is_retried(self, connect, server, gzipped):
+        def version(number, then):
+            body, headers = b'{"version": %d}' % number, {"Version": number}
+            headers["Content-Type"] = "application/json"
+            if gzipped:
+                return Reply(200, headers | {"Content-Encoding": "gzip"}, gzip.compress(body), then)
+            return Reply(200, headers, body, then, chunked=True)
+
+        client = connect(connections=1)
+        url = server.script(version(1, "cut"), 503, version(2, "finish"))
+        async with client.client.get(url) as response:
+            assert await response.json() == {"version": 2}
+            assert (response.headers["Version"], bide.http.attempts(response)) == ("2", 3)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await client.fetch(server.script(version(1, "cut")))
+        assert len(server.seen) == 3 + 3
+
+    @pytest.mark.parametrize("method", ["GET", "POST"])
+    async def test_but_not_for_a_post_or_another_status(self, connect, server, method):
+        url = server.script(Reply(then="cut", chunked=True), 404 if method == "GET" else 200)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await connect().fetch(url, method)
+
+    async def test_nor_once_it_has_been_closed(self, connect, server):
+        async with connect().client.get(server.script(OPEN, 200)) as response:
+            pass
+        with pytest.raises(aiohttp.ClientConnectionError):
+            await response.read()
+        assert len(server.seen) == 1
+
+    async def test_nor_once_a_part_has_been_read(self, connect, server):
+        response = await connect().open(server.script(OPEN, 200))
+        assert await response.content.readexactly(1) == b"h"
+        server.connections[0].shutdown(socket.SHUT_RDWR)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await response.read()
+
+    async def test_the_total_timeout_covers_a_body_that_is_retried(self, connect, server):
+        url = server.script(Reply(then="cut", chunked=True), OPEN)
+        with pytest.raises(TimeoutError):
+            await connect().fetch(url, timeout=aiohttp.ClientTimeout(0.1))
 
     async def test_stream_true_returns_at_the_headers(self, connect, server):
         response = await connect(stream=True).open(server.script(Reply(then="stall")))

@@ -2,7 +2,7 @@
 
 from .._timing.hints import retry_after
 from ._exchange import attempts, idempotent
-from ._origins import policy
+from ._policy import policy, using
 from ._rules import throttled, transient
 
-__all__ = ["attempts", "idempotent", "policy", "retry_after", "throttled", "transient"]
+__all__ = ["attempts", "idempotent", "policy", "retry_after", "throttled", "transient", "using"]

@@ -1,34 +1,37 @@
-"""One HTTP request under a policy: when it may be repeated, and what becomes of each response.
-
-An adapter fills in the few things that differ between clients. They are coroutines for the blocking
-clients too, where they never suspend.
-"""
+"""One HTTP call under a policy: what each attempt sends, and when there may be another."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+import zlib
+from collections.abc import Awaitable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 
 from .._errors import MisuseError, TryAgain
 from .._match import matches
-from .._run import forms
-from .._run.hooks import Held, Hooks
-from .._runtime import BLOCKING, async_runtime, run_blocking
-from .._timing.hints import status_of
-from ._faults import Fault, fault_of
-from ._origins import Address, Settings
+from .._run.admission import Admission
+from .._run.attempt import Attempt
+from .._run.perform import perform
+from .._runtime import run_blocking
+from .._timing.hints import headers_of, retry_after, status_of
+from .._timing.replies import BODY_START
+from .._timing.services import BODIES
+from . import _cookies
+from ._adapter import Adapter, Release
+from ._body import Body
+from ._faults import is_timeout
+from ._origins import Address, origin_of
+from ._policy import Errors
 from ._rules import transient
 
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 
-# The most of a streamed body that is read before its reader asks for it.
+# The most of a streamed body that is read before its reader asks for it, in bytes and in seconds.
 READ_AHEAD = 4 * 2**20
-DROPPED = f"bide dropped the body of this error response, as it is over {READ_AHEAD >> 20} MiB"
-
-# For each file in a body, the call that takes it back to where it was. None if there is no way.
-Rewinds: TypeAlias = list[Callable[[], object]] | None
+READ_AHEAD_FOR = 0.25
+_DROPPED = "bide dropped the body of this error response, which was too long to wait for"
 
 _declared_idempotent = ContextVar("bide.http.idempotent", default=False)
 
@@ -48,165 +51,229 @@ def attempts(response: object) -> int:
     return getattr(response, "_bide_attempts", 1)
 
 
-def is_seekable(file: Any) -> bool:
-    try:
-        return not hasattr(file, "__aiter__") and bool(file.seekable())
-    except (AttributeError, OSError, ValueError):
-        return False
+class _StillRunning(TryAgain):
+    """A 409 that says only that an earlier attempt with the same key has not ended."""
 
 
-def rewinds_for(body: Any) -> Rewinds:
-    """How to send `body` again, as httpx and requests take it."""
-    if body is None or isinstance(body, bytes | str | bytearray | memoryview | list | tuple):
-        return []
-    if not is_seekable(body):
-        return None
-    try:
-        start = body.tell()
-    except OSError:  # a text file that is being iterated over
-        return None
-    return [lambda: body.seek(start)]
+class Exchange(Errors):
+    """A subclass says what an attempt does, and what becomes of a stream."""
 
+    may_outlast = True
 
-class Exchange(Hooks):
-    """The state of one request. Subclasses set the attributes below, then call `run`."""
+    _is_unsent = False  # these three describe the latest attempt
+    _is_refused = False
+    _has_advanced = False
+    _unresolved = 0  # attempts that the server may be running
+    _failure: Any = None  # the latest response with an error status
+    _is_endless = False  # whether such a response's body has outlasted reading ahead
+    _body_start: bytes | None = None
+    _set_cookies: frozenset[str] = frozenset()
 
-    settings: Settings
-    request: Any
-    rewinds: Rewinds
-    is_streamed: bool
+    def __init__(self, adapter: Adapter, earlier: "Exchange | None" = None) -> None:
+        """`earlier` is the call whose stream was cut, if this one is to make up for that."""
+        self.adapter = adapter
+        if earlier is None:
+            self.plan = adapter.settings.plan_for(adapter.redirected_to or adapter.address())
+            self.is_declared = _declared_idempotent.get()
+        else:
+            self.plan, self.is_declared = earlier.plan, earlier.is_declared
 
-    _tries = 0
-
-    # What an adapter supplies.
-
-    def address(self) -> Address:
+    def hold(self, response: Any, release: Release) -> None:
+        """Arrange to call `release` when an open response ends."""
         raise NotImplementedError
 
-    async def send(self) -> Any:
-        """Make one attempt. Unless `is_streamed`, that includes reading the body."""
-        raise NotImplementedError
+    def returned(self, response: Any) -> None:
+        """Hear of the response that the call ends with."""
 
-    def status(self, response: Any) -> int:
-        status: int = response.status_code
-        return status
-
-    def status_error(self, response: Any) -> Exception:
-        """The error that the client's `raise_for_status` would raise, with `.response`."""
-        raise NotImplementedError
-
-    async def buffer(self, response: Any) -> None:
-        """Free a streamed response's connection, leaving it to be read as if it were untouched."""
-        raise NotImplementedError
-
-    async def close(self, response: Any) -> None:
-        response.close()
-
-    def hold(self, response: Any, held: Held) -> bool:
-        """If the response is still open, arrange to release `held` when it is closed."""
-        raise NotImplementedError
-
-    def is_about_the_request(self, error: Exception) -> bool:
-        """Whether `error` concerns the request itself, rather than a redirect from it."""
-        return True
-
-    def failed(self, error: Exception) -> None:
-        """Hear of the error that the caller is about to get."""
-
-    # The rules.
-
-    async def run(self) -> Any:
-        policy = self._policy = self.settings.policy_for(self.address())
-        plan = policy._plan
-        self.may_keep = self.is_streamed
-        if plan.until is not None and not (self.rewinds is not None and self._is_idempotent()):
-            plan = policy.replace(until=None)._plan
-        if plan.hedge is not None:  # copies could not share a file
-            self.may_hedge = self.rewinds == [] and self._is_idempotent()
+    async def run(self, after: Exception | None = None) -> Any:
+        adapter, plan = self.adapter, self.plan
+        if plan.until is not None or plan.hedge is not None:
+            self.may_poll &= adapter.rewinds is not None and self.is_idempotent()
+            self.may_hedge = self.may_poll and not adapter.rewinds  # copies could not share a file
         try:
-            if self.settings.is_blocking:
-                first = forms.first_attempt(plan, BLOCKING, plan.name, self)
-                response = forms.run_sync(first, self._attempt_blocking, (), {})
-            else:
-                first = forms.first_attempt(plan, async_runtime(), plan.name, self)
-                response = await forms.run(first, self._attempt, (), {})
+            is_async = not adapter.settings.is_blocking
+            response = await perform(plan, self, is_async=is_async, after=after)
         except Exception as error:
-            if not hasattr(error, "_bide_stands_for"):
-                self.failed(error)
-                raise
-            response = error._bide_stands_for
-        if self._tries > 1:
-            response._bide_attempts = self._tries
+            adapter.finished(None, error)
+            raise
+        finally:
+            self._failure = None
+        if adapter.tries > 1:
+            response._bide_attempts = adapter.tries
+        adapter.finished(response, None)
+        self.returned(response)
         return response
 
-    def _attempt_blocking(self) -> Any:
-        return run_blocking(self._attempt())
+    def time_left(self, attempt: Attempt) -> float | None:
+        """The cap on the client's own timeouts. An async attempt is cancelled instead."""
+        return attempt.time_left if self.adapter.settings.is_blocking else None
 
-    async def _attempt(self) -> Any:
-        if self._tries:
-            for rewind in self.rewinds or ():
-                rewind()
-        self._tries += 1
+    def progress(self, attempt: Attempt) -> None:
+        self._has_advanced = True
+        attempt.progress()
+
+    # Sending.
+
+    async def send(self, attempt: Attempt, headers: dict[str, str] | None = None) -> Any:
+        """Send the request once, with any extra `headers`, and return at the response's headers."""
+        adapter, time_left = self.adapter, self.time_left(attempt)
+        target = adapter.redirected_to
+        is_as_given = not adapter.tries and target is None and time_left is None
+        if is_as_given and adapter.rewinds is not None:
+            request = adapter.request
+        else:
+            request = self._prepare(target, headers)
+        adapter.tries += 1
+        self._unresolved += 1
+        self._is_unsent = self._is_refused = self._has_advanced = False
         try:
-            response = await self.send()
-        except TryAgain as error:  # from a hook of the user's; the policy would not ask `may_retry`
-            if self.rewinds is None:
+            response = await adapter.send(request, time_left)
+        except TryAgain as error:  # from a user's hook; the policy would not ask `may_repeat`
+            if adapter.rewinds is None:
                 raise MisuseError("TryAgain cannot resend a body that can be read once") from error
             raise
-        if self.status(response) >= 400 and self._matters(self.status_error(response)):
-            if self.is_streamed:
-                # Whether this response is the last is known only after the wait for the next.
-                try:
-                    await self.buffer(response)
-                except BaseException:
-                    await self.discard(response)
-                    raise
-            raise self._failure(response)
+        except Exception as error:
+            if adapter.was_never_sent(request, error):
+                self._is_unsent = True
+                self._unresolved -= 1
+            elif adapter.is_answer_in(request, error):
+                self._is_refused = status_of(error) == 429
+                self._failure = getattr(error, "response", None)
+            raise
+        attempt.observe(response)
+        if (status := adapter.status(response)) >= 400:
+            self._is_refused = status == 429 and adapter.is_first_answer(request, response)
+            self._unresolved -= status < 500
+            if "Set-Cookie" in response.headers:
+                names = _cookies.names_set_by(headers_of(response)["set-cookie"])
+                self._set_cookies = self._set_cookies.union(names)
         return response
 
+    def _prepare(self, target: Address | None, headers: dict[str, str] | None) -> Any:
+        """Make the request that the client would send if it were called afresh."""
+        adapter = self.adapter
+        if adapter.tries:
+            for rewind in adapter.rewinds or ():
+                rewind()
+        request = adapter.copy()
+        if target is not None and origin_of(target) != origin_of(adapter.address()):
+            before = adapter.jar_cookies(request)
+            adapter.move(request, target)
+            _cookies.exchange(request.headers, before, adapter.jar_cookies(request))
+        if self._set_cookies:
+            _cookies.renew(request.headers, adapter.jar_cookies(request), self._set_cookies)
+        request.headers.update(headers or {})
+        return request
+
+    # Error statuses.
+
+    async def peek(self, attempt: Attempt, response: Any) -> Any:
+        """Read ahead in a streamed error whose meaning only its JSON can tell."""
+        adapter = self.adapter
+        if (
+            adapter.status(response) in BODIES
+            and adapter.is_unread(response)
+            and "json" in response.headers.get("Content-Type", "")
+        ):
+            time_left = self.time_left(attempt)
+            body = Body(
+                adapter.reader(response, limit=math.inf if time_left is None else time_left)
+            )
+            adapter.attach(response, body)
+            try:
+                await body.read_ahead(READ_AHEAD, READ_AHEAD_FOR)
+            except BaseException:
+                await self.discard(response)
+                raise
+            self._is_endless |= body.is_open
+            start = b"".join(body.chunks)[:BODY_START]
+            with contextlib.suppress(zlib.error):  # it is not compressed, or has been decoded
+                start = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(start, BODY_START)
+            response.bide_body_start = start
+        return response
+
+    def error_in(self, response: Any) -> Exception | None:
+        """The error for a status that the policy or a guard cares about. A 404 is a result."""
+        adapter = self.adapter
+        if (status := adapter.status(response)) < 400:
+            return None
+        error = adapter.status_error(response)
+        if (start := getattr(response, "bide_body_start", None)) is not None:
+            vars(error)["body"] = start
+        has_key = "Idempotency-Key" in adapter.request.headers
+        if status == 409 and self._unresolved and has_key and adapter.rewinds is not None:
+            error = _StillRunning(retry_after(response))
+        elif not self._matters(error):
+            return None
+        self._failure = response
+        return error
+
     def _matters(self, error: Exception) -> bool:
-        """Whether the policy or a guard cares about a status. Any other, like 404, is a result."""
-        plan = self._policy._plan
-        tests = [getattr(guard, "_on", None) or () for guard in (plan.breaker, plan.bulkhead)]
+        plan = self.plan
+        tests = [guard.on or () for guard in plan.lineup.guards] if plan.lineup else []
         return transient(error) or any(
             matches(on, error) for on in (plan.on, plan.throttling, *tests)
         )
 
-    def _failure(self, response: Any) -> Exception:
-        error = self.status_error(response)
-        vars(error)["_bide_stands_for"] = response
-        return error
+    async def before_wait(self) -> None:
+        """Free a failure's connection. Its body is kept, since a guard may refuse the retry."""
+        adapter, response = self.adapter, self._failure
+        if response is None or not adapter.is_open(response) or adapter.shares_connection(response):
+            return
+        body = Body(adapter.reader(response, limit=READ_AHEAD_FOR))
+        adapter.attach(response, body)
+        if not self._is_endless:
+            is_blocking = adapter.settings.is_blocking
+            with contextlib.nullcontext() if is_blocking else anyio.move_on_after(READ_AHEAD_FOR):
+                await body.read_ahead(READ_AHEAD, READ_AHEAD_FOR)
+        if body.is_open:
+            self._is_endless = True
+            await body.close(adapter.read_error(_DROPPED))
 
-    def _is_idempotent(self) -> bool:
-        request, declared = self.request, self.settings.idempotent
+    # The rules.
+
+    def is_idempotent(self) -> bool:
+        request, declared = self.adapter.request, self.adapter.settings.idempotent
         return bool(
             request.method in IDEMPOTENT_METHODS
             or request.headers.get("Idempotency-Key")
-            or _declared_idempotent.get()
+            or self.is_declared
             or (declared(request) if callable(declared) else declared)
         )
 
-    # The hooks.
-
-    def may_retry(self, error: Exception) -> bool:
-        is_direct = self.is_about_the_request(error)
-        if is_direct and fault_of(error) in (Fault.UNSENT, Fault.POOL):
-            return True
-        if self.rewinds is None:
+    def may_repeat(self, error: Exception) -> bool:
+        adapter = self.adapter
+        if adapter.is_final(error):
             return False
-        return (is_direct and status_of(error) == 429) or self._is_idempotent()
+        if adapter.rewinds is None:
+            return self._is_unsent and adapter.is_body_untouched()
+        return self._is_unsent or self._is_refused or self.is_idempotent()
 
     def is_local(self, error: Exception) -> bool:
-        return fault_of(error) is Fault.POOL
-
-    def keep(self, result: Any, held: Held) -> bool:
-        if self.hold(result, held):
-            held.outlive(self._policy)
+        if self._has_advanced or isinstance(error, _StillRunning):
             return True
-        return False
+        return super().is_local(error) or self.adapter.is_local(error)
+
+    def is_timeout(self, error: Exception) -> bool:
+        return self.adapter.settings.is_blocking and is_timeout(error)
+
+    # Results.
+
+    def outlasts(self, result: Any) -> bool:
+        return self.adapter.is_open(result)
+
+    def keep(self, result: Any, admission: Admission) -> None:
+        def release(error: BaseException | None) -> Awaitable[None] | None:
+            ending = admission.end(error)
+            return ending if admission.lineup.is_remote else run_blocking(ending)
+
+        self.hold(result, release)
 
     async def discard(self, result: Any) -> None:
-        if self.settings.is_blocking:
-            return await self.close(result)
+        await self.shielded(self.adapter.close(result))
+
+    async def shielded(self, closing: Awaitable[None]) -> None:
+        if self.adapter.settings.is_blocking:
+            return await closing
         with anyio.CancelScope(shield=True):
-            await self.close(result)
+            await closing

@@ -4,21 +4,23 @@ They override `send`. A transport would be bypassed by proxies and mounts, would
 ignore `verify` and `limits`, and would return before the body is read.
 """
 
-import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from types import AsyncGeneratorType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .._run.hooks import Held
 from .._runtime import run_blocking
-from ._exchange import DROPPED, READ_AHEAD, Exchange, Rewinds, is_seekable, rewinds_for
-from ._origins import Address, Idempotent, Policies, Settings
+from ._adapter import Adapter, Expiry, Rewinds, is_first_sending, is_seekable, rewinds_for
+from ._body import Body
+from ._faults import Fault, fault_of, frames_of, wrapped
+from ._fetch import Fetch
+from ._origins import Address, Idempotent, Policies, Pools, Settings
 
 _BODY = "bide.body"  # a request extension: the stream, and the arguments that it was made from
 
 
 class _Stream:
-    """Stands in for a response's stream, and forwards the rest: httpx2 keeps `elapsed` there."""
+    """Stands in for a stream, and forwards the rest: httpx2 keeps `elapsed` there."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -26,65 +28,132 @@ class _Stream:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stream"), name)
 
-
-class _HeldStream(_Stream):
-    held: Held
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            yield from self._stream
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            run_blocking(self.held.release(error))
-            raise
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            async with contextlib.aclosing(aiter(self._stream)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            await self.held.release(error)
-            raise
-
-    def close(self) -> None:
-        try:
-            self._stream.close()
-        finally:
-            run_blocking(self.held.release())
-
-    async def aclose(self) -> None:
-        try:
-            await self._stream.aclose()
-        finally:
-            await self.held.release()
-
-
-class _BufferedStream(_Stream):
-    body: bytes | Exception
-
-    def __iter__(self) -> Iterator[bytes]:
-        if isinstance(self.body, Exception):
-            raise self.body
-        yield self.body
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self:
-            yield chunk
-
-    def close(self) -> None:
-        pass
-
-    async def aclose(self) -> None:
-        pass
+    @classmethod
+    def around(cls, library: Any, stream: Any) -> Any:
+        kinds = (library.SyncByteStream, library.AsyncByteStream)
+        bases: list[Any] = [cls, *(kind for kind in kinds if isinstance(stream, kind))]
+        return _subclass(*bases)(stream)
 
 
 @functools.cache
-def _stream_type(library: Any, kind: type) -> Any:
-    return type(kind.__name__, (kind, library.SyncByteStream, library.AsyncByteStream), {})
+def _subclass(*bases: type) -> Any:
+    return type(bases[0].__name__, bases, {})
+
+
+class _OneShotStream(_Stream):
+    """A request's body that can be read once."""
+
+    is_touched = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.is_touched = True
+        chunks: Iterator[bytes] = iter(self._stream)
+        return chunks
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self.is_touched = True
+        chunks: AsyncIterator[bytes] = aiter(self._stream)
+        return chunks
+
+
+class _BodyStream(_Stream):
+    body: Body
+
+    def __iter__(self) -> Iterator[bytes]:
+        while chunk := run_blocking(self._read()):
+            yield chunk
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if chunk := await self._read():
+            return chunk
+        raise StopAsyncIteration
+
+    async def _read(self) -> bytes | None:
+        try:
+            return await self.body.read()
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            await self.body.close(error)
+            raise
+
+    def close(self) -> None:
+        run_blocking(self.body.close())
+
+    async def aclose(self) -> None:
+        await self.body.close()
+
+
+class _Timeouts(Mapping[str, float | None]):
+    """httpcore looks up a timeout as each step begins, so each gets the time that is left then."""
+
+    def __init__(self, own: Mapping[str, float | None], expiry: Expiry) -> None:
+        self._own = own
+        self._expiry = expiry
+
+    def __getitem__(self, step: str) -> float | None:
+        return self._expiry.cap(self._own.get(step))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("connect", "read", "write", "pool"))
+
+    def __len__(self) -> int:
+        return 4
+
+
+class _AsyncReader:
+    def __init__(self, library: Any, response: Any, decode: bool) -> None:
+        self._library = library
+        self._request = response.request
+        self._chunks = response.aiter_bytes() if decode else aiter(response.stream)
+        self._close = response.aclose if decode else response.stream.aclose
+
+    async def read(self) -> bytes | None:
+        try:
+            return await anext(self._chunks, None)
+        except self._library.RequestError as error:
+            error.request = self._request
+            raise
+
+    async def close(self) -> None:
+        try:
+            if isinstance(self._chunks, AsyncGeneratorType) and not self._chunks.ag_running:
+                await self._chunks.aclose()
+        finally:
+            await self._close()
+
+
+class _BlockingReader:
+    def __init__(self, library: Any, response: Any, decode: bool, limit: float | None) -> None:
+        self._library = library
+        self._request = response.request
+        self._chunks: Iterator[bytes] = response.iter_bytes() if decode else iter(response.stream)
+        self._close = response.close if decode else response.stream.close
+        self._expiry = None if limit is None else Expiry(limit)
+
+    async def read(self) -> bytes | None:
+        try:
+            return next(self._chunks, None) if self._expiry is None else self._read(self._expiry)
+        except self._library.RequestError as error:
+            error.request = self._request
+            raise
+
+    def _read(self, expiry: Expiry) -> bytes | None:
+        if expiry.has_passed():
+            raise self._library.ReadTimeout("no time is left")
+        extensions = self._request.extensions  # httpcore has the same dictionary
+        own = extensions.get("timeout", {})
+        extensions["timeout"] = _Timeouts(own, expiry)
+        try:
+            return next(self._chunks, None)
+        finally:
+            extensions["timeout"] = own
+
+    async def close(self) -> None:
+        self._close()
 
 
 def _rewinds(library: Any, request: Any) -> Rewinds:
@@ -94,13 +163,7 @@ def _rewinds(library: Any, request: Any) -> Rewinds:
     if stream is not request.stream:
         return None
     if content is not None:
-
-        def renew() -> None:  # httpx2 will not read one stream twice, even if its file is rewound
-            request.stream = library.Request("PUT", request.url, content=content).stream
-            request.extensions[_BODY] = (request.stream, content, None)
-
-        rewinds = rewinds_for(content)
-        return [*rewinds, renew] if rewinds else rewinds
+        return rewinds_for(content)
     if not isinstance(files, Mapping | list | tuple):
         return None
     for _, part in files.items() if isinstance(files, Mapping) else files:
@@ -110,25 +173,104 @@ def _rewinds(library: Any, request: Any) -> Rewinds:
     return [lambda: None]  # the client rewinds the files of a form itself
 
 
-class _Exchange(Exchange):
+class _Adapter(Adapter):
     def __init__(
-        self, client: "Mixin", send: Callable[..., Any], request: Any, options: dict[str, Any]
+        self,
+        client: Any,
+        library: Any,
+        settings: Settings,
+        send: Callable[..., Any],
+        request: Any,
+        options: dict[str, Any],
     ) -> None:
-        self._library = client._library
+        super().__init__(settings, request, _rewinds(library, request))
+        self._client = client
+        self._library = library
         self._send = send
+        self._is_streamed: bool = options.pop("stream", False)
         self._options = options
-        self.settings = client._bide
-        self.request = request
-        self.rewinds = _rewinds(client._library, request)
-        self.is_streamed = options.get("stream", False)
+        if self.rewinds is None:
+            self._unsent["stream"] = _OneShotStream.around(library, request.stream)
 
     def address(self) -> Address:
-        url = self.request.url
-        return url.scheme, url.raw_host, url.port
+        url = self._unsent["url"]
+        return url.scheme, url.raw_host.decode("ascii"), url.port
 
-    async def send(self) -> Any:
-        sent = self._send(self.request, **self._options)
-        return sent if self.settings.is_blocking else await sent
+    @property
+    def credential(self) -> str:
+        # Auth adds its header only during the attempt. That of one request may be made afresh.
+        auth = self._options.get("auth", self._library.USE_CLIENT_DEFAULT)
+        if auth is not self._library.USE_CLIENT_DEFAULT:
+            return f"{super().credential}{getattr(auth, '__dict__', None) or auth!r}"
+        return f"{super().credential}{self._client.auth and id(self._client.auth)}"
+
+    def copy(self) -> Any:
+        request = super().copy()
+        request.extensions = dict(request.extensions)
+        if self.rewinds and (file := request.extensions[_BODY][1]) is not None:
+            # httpx2 will not read one stream twice, even if its file is rewound.
+            request.stream = self._library.Request("PUT", request.url, content=file).stream
+        return request
+
+    def move(self, request: Any, address: Address) -> None:
+        before = request.url
+        request.url = before.copy_with(scheme=address[0], host=address[1], port=address[2])
+        if request.headers.get("Host") == before.netloc.decode("ascii"):
+            request.headers["Host"] = request.url.netloc.decode("ascii")
+
+    def jar_cookies(self, request: Any) -> str:
+        probe = self._library.Request("GET", request.url, cookies=self._client.cookies)
+        header: str = probe.headers.get("Cookie", "")
+        return header
+
+    def is_body_untouched(self) -> bool:
+        return not self._unsent["stream"].is_touched
+
+    async def send(self, request: Any, time_left: float | None) -> Any:
+        expiry = None
+        if time_left is not None:
+            expiry = Expiry(time_left)
+            own = request.extensions.get("timeout") or self._client.timeout.as_dict()
+            request.extensions["timeout"] = _Timeouts(own, expiry)
+        try:
+            sent = self._send(request, stream=True, **self._options)
+            return sent if self.settings.is_blocking else await sent
+        finally:
+            if expiry is not None:
+                expiry.lift()
+            if self.rewinds is None and type(request.stream) is self._library.ByteStream:
+                self._unsent["stream"], self.rewinds = request.stream, []  # auth has read it in
+
+    def was_never_sent(self, request: Any, error: Exception) -> bool:
+        if not isinstance(error, self._library.TransportError) or not (
+            fault_of(error) is Fault.CONNECT
+            or isinstance(error, self._library.PoolTimeout)
+            or "ConnectionInputs.SEND_HEADERS" in str(error)  # h2 refused to begin
+        ):
+            return False
+        frames = frames_of(*wrapped(error))
+        names = [frame.f_code.co_name for frame in frames]
+        if names.count("_send_handling_auth") != 1 or "_send_single_request" not in names:
+            return False  # it is that of a call inside this one, or not a transport's
+        if "__iter__" in names or "__aiter__" in names:
+            return False  # the body raised it
+        at = names.index("_send_single_request")
+        failed, history = frames[at].f_locals["request"], frames[at - 1].f_locals["history"]
+        involved = (frame.f_locals.get("request") for frame in frames[at:])
+        if any(each is not failed for each in involved if isinstance(each, type(failed))):
+            return False  # a transport made a request of its own
+        return not history or is_first_sending(request, failed, history)
+
+    def is_answer_in(self, request: Any, error: Exception) -> bool:
+        return isinstance(error, self._library.HTTPStatusError) and error.request is request
+
+    def is_local(self, error: Exception) -> bool:
+        # When an HTTP/2 connection ends, httpcore gives one error to every request on it. That
+        # counts as one failure.
+        cause = error.__cause__
+        if cause is None or not type(cause).__module__.startswith("httpcore"):
+            return False
+        return bool(vars(cause).setdefault("bide_counted_as", id(error)) != id(error))
 
     def status_error(self, response: Any) -> Exception:
         error: Exception = self._library.HTTPStatusError(
@@ -136,27 +278,27 @@ class _Exchange(Exchange):
         )
         return error
 
-    async def buffer(self, response: Any) -> None:
-        if response.is_closed:  # a hook has read it
-            return
-        body = bytearray()
+    def read_error(self, message: str) -> Exception:
+        error: Exception = self._library.ReadError(message, request=self.request)
+        return error
+
+    def is_open(self, response: Any) -> bool:
+        return not response.is_closed
+
+    def shares_connection(self, response: Any) -> bool:
+        return bool(response.http_version == "HTTP/2")
+
+    def wants_whole(self, response: Any) -> bool:
+        return not self._is_streamed
+
+    def reader(self, response: Any, *, decode: bool = False, limit: float | None = None) -> Any:
         if self.settings.is_blocking:
-            with contextlib.closing(response.iter_raw()) as chunks:
-                for chunk in chunks:
-                    body += chunk
-                    if len(body) > READ_AHEAD:
-                        break
-        else:
-            async with contextlib.aclosing(response.aiter_raw()) as chunks:
-                async for chunk in chunks:
-                    body += chunk
-                    if len(body) > READ_AHEAD:
-                        break
-        await self.close(response)
-        response.stream = _stream_type(self._library, _BufferedStream)(response.stream)
-        is_whole = len(body) <= READ_AHEAD
-        response.stream.body = bytes(body) if is_whole else self._library.ReadError(DROPPED)
-        response.is_closed = response.is_stream_consumed = False
+            return _BlockingReader(self._library, response, decode, limit)
+        return _AsyncReader(self._library, response, decode)
+
+    def attach(self, response: Any, body: Body) -> None:
+        response.stream = _BodyStream.around(self._library, response.stream)
+        response.stream.body = body
 
     async def close(self, response: Any) -> None:
         if self.settings.is_blocking:
@@ -164,29 +306,24 @@ class _Exchange(Exchange):
         else:
             await response.aclose()
 
-    def hold(self, response: Any, held: Held) -> bool:
-        if response.is_closed:
-            return False
-        response.stream = _stream_type(self._library, _HeldStream)(response.stream)
-        response.stream.held = held
-        return True
-
-    def is_about_the_request(self, error: Exception) -> bool:
-        try:
-            return getattr(error, "request", None) is self.request
-        except RuntimeError:  # the property of an error that has no request
-            return False
-
 
 class Mixin:
     _library: Any
     _is_blocking: ClassVar[bool]
 
     def __init__(
-        self, *, policy: Policies = None, idempotent: Idempotent = False, **options: Any
+        self,
+        *,
+        policy: Policies = None,
+        idempotent: Idempotent = False,
+        pool: Pools = None,
+        **options: Any,
     ) -> None:
-        self._bide = Settings(policy, idempotent, blocking=self._is_blocking)
+        self._bide = Settings(policy, idempotent, pool, blocking=self._is_blocking)
         super().__init__(**options)
+
+    def _fetch(self, send: Callable[..., Any], request: Any, options: dict[str, Any]) -> Any:
+        return Fetch(_Adapter(self, self._library, self._bide, send, request, options)).run()
 
     # Here and below, type checkers are left to see the client's own signatures.
     if not TYPE_CHECKING:
@@ -206,7 +343,7 @@ class BlockingMixin(Mixin):
     if not TYPE_CHECKING:
 
         def send(self, request, **options):
-            return run_blocking(_Exchange(self, super().send, request, options).run())
+            return run_blocking(self._fetch(super().send, request, options))
 
 
 class AsyncMixin(Mixin):
@@ -215,4 +352,4 @@ class AsyncMixin(Mixin):
     if not TYPE_CHECKING:
 
         async def send(self, request, **options):
-            return await _Exchange(self, super().send, request, options).run()
+            return await self._fetch(super().send, request, options)

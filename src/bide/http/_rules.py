@@ -39,6 +39,11 @@ def transient(error: BaseException) -> bool:
     return _judge(error) not in (Meaning.PERMANENT, Meaning.SPENT)
 
 
+def blameless(error: BaseException) -> bool:
+    """Whether `error` is transient, and yet says nothing about the server's health or quota."""
+    return _judge(error) is Meaning.CONFLICT
+
+
 def outage(error: BaseException) -> bool:
     """Whether `error` counts against the server's health."""
     return _judge(error) is Meaning.OUTAGE
