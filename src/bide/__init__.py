@@ -22,9 +22,12 @@ from ._guards.limiter import LimiterStatistics
 from ._guards.pool import Pool, TargetStatistics
 from ._guards.shells import live_guards
 from ._guards.window import SlidingWindow
+from ._patterns.batch import Result
+from ._patterns.cached import cached
 from ._patterns.delays import Delays, delays
 from ._patterns.fallback import fallback
 from ._patterns.keyed import Keyed
+from ._patterns.map import Results, map
 from ._run.attempt import Attempt
 from ._run.budget import BudgetStatistics, RetryBudget
 from ._run.defaults import policy
@@ -65,12 +68,15 @@ __all__ = [
     "Pool",
     "RateLimitedError",
     "RejectedError",
+    "Result",
+    "Results",
     "RetryBudget",
     "SlidingWindow",
     "TargetStatistics",
     "TokenBucket",
     "TotalTimeoutError",
     "TryAgain",
+    "cached",
     "current_attempt",
     "deadline",
     "delays",
@@ -78,6 +84,7 @@ __all__ = [
     "fallback",
     "guards",
     "live_guards",
+    "map",
     "policy",
     "priority",
     "retrying",

@@ -1,6 +1,7 @@
 """`fallback`: a substitute result for a call that failed."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from .. import _callables, events
 from .._callables import AnyFunction, callback, decorate, is_async, name_of
 from .._errors import MisuseError
 from .._match import On, matcher, matches
-from .._runtime import BLOCKING, Runtime, async_runtime
+from .._runtime import BLOCKING, Runtime, async_runtime, cancel_requests, fallbacks
 from .._telemetry import report
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,6 +17,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
     """Decorate a function so that `handler(error, *args, **kwargs)` answers when it fails.
+
+    A call beneath it does not wait for an open breaker if `on` accepts the rejection.
 
     Args:
         handler: Supplies the result. It may be async if the function is.
@@ -33,12 +36,14 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
 
     def wrap_async(fn: AnyFunction) -> AnyFunction:
         async def with_fallback(*args: Any, **kwargs: Any) -> Any:
-            runtime = async_runtime()
-            baseline = runtime.baseline()
+            baseline, mark = cancel_requests(), fallbacks.enter(accepted)
             try:
-                return await fn(*args, **kwargs)
+                try:
+                    return await fn(*args, **kwargs)
+                finally:
+                    fallbacks.leave(mark)  # the handler's own calls have no fallback
             except Exception as error:
-                if not applies(fn, error, runtime, baseline):
+                if not applies(fn, error, async_runtime(), baseline):
                     raise
                 result = handler(error, *args, **kwargs)
                 return await result if inspect.isawaitable(result) else result
@@ -50,9 +55,12 @@ def fallback(handler: Callable[..., Any], *, on: On) -> Callable[[F], F]:
             raise TypeError(f"the blocking {name_of(fn)} needs a plain handler, not {handler!r}")
 
         def with_fallback(*args: Any, **kwargs: Any) -> Any:
-            baseline, source = BLOCKING.baseline(), fn
+            baseline, source, mark = sys.exception(), fn, fallbacks.enter(accepted)
             try:
-                result = fn(*args, **kwargs)
+                try:
+                    result = fn(*args, **kwargs)
+                finally:
+                    fallbacks.leave(mark)
             except Exception as error:
                 if not applies(fn, error, BLOCKING, baseline):
                     raise

@@ -36,6 +36,33 @@ class Parker:
         return False
 
 
+class Abandoned(KeyboardInterrupt):
+    """Ends the waits of a cancelled thread. As a `KeyboardInterrupt`, it is never retried."""
+
+
+class Abandonment:
+    """Cancels one thread: its code runs on, but each of its waits in bide raises `Abandoned`."""
+
+    is_set = False
+    parker: Parker | None = None  # the thread's latest wait
+
+    def set(self) -> None:
+        self.is_set = True
+        if (parker := self.parker) is not None:
+            parker.wake()
+
+
+class _ThisThread(threading.local):
+    abandonment: Abandonment | None = None
+
+
+this_thread = _ThisThread()
+
+
+def is_abandoned() -> bool:
+    return this_thread.abandonment is not None and this_thread.abandonment.is_set
+
+
 class ThreadParker(Parker):
     """A bare lock, because a `KeyboardInterrupt` can break `threading.Event` halfway."""
 
@@ -56,8 +83,12 @@ class ThreadParker(Parker):
         return self._woken
 
     async def park(self, timeout: float) -> None:
-        if not self._woken:
+        if this_thread.abandonment is not None:
+            this_thread.abandonment.parker = self
+        if not (self._woken or is_abandoned()):
             self._lock.acquire(timeout=min(timeout, _LONGEST_PARK))
+        if is_abandoned():
+            raise Abandoned
 
 
 def _resolve(future: "asyncio.Future[None]") -> None:
