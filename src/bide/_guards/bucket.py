@@ -56,6 +56,14 @@ class Bucket(Pacer):
         wait = deficit / self.rate if deficit > EPSILON else 0.0
         return wait - elapsed if elapsed < -EPSILON else wait
 
+    def try_debit(self, now: float, cost: float) -> Ticket | None:
+        if self.delay(now, cost):
+            return None
+        if self._refunded:
+            return self.debit(now, cost)
+        self.tokens -= cost
+        return [now, cost]
+
     def debit(self, now: float, cost: float) -> Ticket:
         if self._refunded and self.tokens - self._refunded < min(cost, self.burst):
             self._refunded = max(0.0, self._refunded - cost)

@@ -42,12 +42,6 @@ async def report_rejection(caller: InnerCaller, guard: InnerGuard, error: Reject
         report.emit(events.Rejected(error.name, guard.kind, error.retry_after))
 
 
-def try_alone(guard: InnerGuard, caller: InnerCaller) -> Ticket | None:
-    if guard.is_checkpoint and not caller.runtime.may_enter():
-        return None
-    return guard.try_enter(caller)
-
-
 async def enter_alone(guard: InnerGuard, caller: InnerCaller) -> Ticket:
     if guard.is_checkpoint and not caller.runtime.may_enter():
         await caller.runtime.checkpoint()
@@ -88,13 +82,11 @@ class Shell(Facade[G]):
     """The base of the public guards."""
 
     def __init__(self, inner: G, *, is_listed: bool = True) -> None:
-        vars(self).update(_inner=inner, _blocks=Blocks())
+        self._inner, self._blocks = inner, Blocks()
         if is_listed:
             with LOCK:
                 report.live_guards.add(self)
             report.guard_changed(inner)
-
-    _blocks: Blocks
 
     @property
     def name(self) -> str | None:
@@ -127,7 +119,8 @@ class Shell(Facade[G]):
         guard = self._inner
         if (ticket := guard.free_ticket) is None:
             caller = async_caller()
-            if (ticket := try_alone(guard, caller)) is None:
+            may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
+            if not may_enter or (ticket := guard.try_enter(caller)) is None:
                 ticket = await enter_alone(guard, caller)
         baseline = cancel_requests()
         if baseline or guard.reads_ticket:
@@ -193,7 +186,8 @@ class Shell(Facade[G]):
             guard = self._inner
             if (ticket := guard.free_ticket) is None:
                 caller = async_caller()
-                if (ticket := try_alone(guard, caller)) is None:
+                may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
+                if not may_enter or (ticket := guard.try_enter(caller)) is None:
                     ticket = await enter_alone(guard, caller)
             baseline = cancel_requests()
             try:

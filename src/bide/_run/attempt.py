@@ -4,20 +4,26 @@ import contextlib
 import math
 import sys
 import warnings
+from contextvars import Token
 from types import FrameType
 from typing import Any, Self, cast
 
 from .._errors import MisuseError, OutOfTime, RejectedError
 from .._runtime import (
+    BLOCKING,
     AsyncRuntime,
     Runtime,
     async_runtime,
+    cancel_requests,
     is_task_cancelled,
     read_clock,
     run_blocking,
 )
+from .._runtime.context import limits
 from .._runtime.frames import GENERATOR, block_yields
+from .._telemetry import report
 from .call import Call
+from .exhaustion import running
 from .plan import Plan
 from .trial import Try
 
@@ -30,10 +36,30 @@ class Attempt:
     In a decorated or called function, `bide.current_attempt()` gives it.
     """
 
-    __slots__ = ("_stage", "_try")
+    # The first attempt of a plain policy makes its `Try` only if it fails or is asked about.
+    __slots__ = ("_baseline", "_made", "_plan", "_runtime", "_stage", "_started", "_token")
+    _baseline: Any
 
-    def __init__(self, inner: Try, stage: int = _ENTERED) -> None:
-        self._try, self._stage = inner, stage
+    def __init__(self, made: Try | None, plan: Plan, runtime: Runtime) -> None:
+        self._plan, self._runtime, self._started = plan, runtime, read_clock()
+        self._made, self._stage = made, _NEW
+        self._token: Token[Any] | None = None
+        if made is None and not plan.is_plain:
+            self._made = self._try
+
+    @property
+    def _try(self) -> Try:
+        if self._made is None:
+            self._made = Try(Call(self._plan, self._runtime, self._plan.name, self._started))
+            if self._stage != _NEW:
+                self._made.resume(self._baseline)
+        return self._made
+
+    def _find(self) -> Try | None:
+        if self._stage != _ENTERED:
+            return None
+        self._try.is_running, self._try.view = True, self
+        return self._try
 
     @property
     def number(self) -> int:
@@ -78,6 +104,23 @@ class Attempt:
         name = self._try.call.name
         return f"<Attempt {self.number}{'' if name is None else f' of {name!r}'}>"
 
+    def _enter_plainly(self, frame: FrameType) -> bool:
+        """Enter without a `Try`, if nothing needs one."""
+        is_alone = limits.get() is running.get() and not report.tracers  # both are None
+        if self._stage != _NEW or not is_alone or frame.f_code.co_flags & GENERATOR:
+            return False
+        self._stage, self._token = _ENTERED, running.set(self._find)
+        return True
+
+    def _exit_plainly(self, token: Token[Any], error: BaseException | None) -> bool:
+        """Return whether that was all, as it is after a success that nobody asked about."""
+        self._stage, self._token = _FINISHED, None
+        try:  # noqa: SIM105
+            running.reset(token)
+        except ValueError:  # as in `Try.stop`
+            pass
+        return error is None and self._made is None and not report.call_observers
+
     def _claim(self, frame: FrameType) -> bool:
         """Return whether the block that `frame` enters may have a timer and a context."""
         if self._stage != _NEW:
@@ -95,16 +138,22 @@ class Attempt:
         return False
 
     async def __aenter__(self) -> Self:
-        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        frame = sys._getframe(1)
+        if self._made is None and self._runtime.is_async and self._enter_plainly(frame):
+            self._baseline = cancel_requests()
+            return self
+        inner, is_scoped = self._try, self._claim(frame)
         if not inner.call.is_async:
             raise TypeError("`async with attempt:` needs `async for`; in a `for` loop, use `with`")
         if not inner.try_enter():
             await inner.enter()
         self._stage, inner.view = _ENTERED, self
-        inner.start(is_scoped=is_scoped)
+        inner.start(is_scoped)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._token is not None and self._exit_plainly(self._token, error):
+            return False
         inner, self._stage = self._try, _FINISHED
         if error is None:
             if pending := inner.succeed():
@@ -115,16 +164,22 @@ class Attempt:
         return self._stage == _RETRYING
 
     def __enter__(self) -> Self:
-        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        frame = sys._getframe(1)
+        if self._made is None and self._enter_plainly(frame):
+            self._baseline = self._runtime.baseline()
+            return self
+        inner, is_scoped = self._try, self._claim(frame)
         if inner.call.is_async:
             _enter_without_awaiting(inner)
         elif not inner.try_enter():
             run_blocking(inner.enter())
         self._stage, inner.view = _ENTERED, self
-        inner.start(is_scoped=is_scoped)
+        inner.start(is_scoped)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._token is not None and self._exit_plainly(self._token, error):
+            return False
         inner, self._stage = self._try, _FINISHED
         if error is None:
             if pending := inner.succeed():
@@ -133,6 +188,14 @@ class Attempt:
         elif run_blocking(inner.fail(error)):
             self._stage = _RETRYING
         return self._stage == _RETRYING
+
+
+def view_of(current: Try) -> Attempt:
+    """The public view of a try that is running."""
+    if (view := current.view) is None:
+        view = Attempt(current, current.call.plan, current.call.runtime)
+        view._stage = _ENTERED
+    return view  # type: ignore[no-any-return]
 
 
 def _suits_plain_with(call: Call) -> bool:
@@ -168,16 +231,16 @@ class AttemptLoop:
 
     __slots__ = ("_attempt", "_plan", "_runtime")
 
-    def __init__(self, plan: Plan, runtime: Runtime | None = None) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime = BLOCKING) -> None:
         self._attempt: Attempt | None = None
         self._plan, self._runtime = plan, runtime
-        if plan.until is not None or plan.hedge is not None:
+        if not plan.is_plain and (plan.until is not None or plan.hedge is not None):
             raise TypeError(
                 "until and hedge need a function to call: use the decorator or `policy.call(fn)`; "
                 "in a loop, `raise TryAgain` retries on a result"
             )
 
-    async def _retry(self, attempt: Attempt) -> Call:
+    async def _retry(self, attempt: Attempt) -> Attempt:
         """Wait out the backoff after `attempt`."""
         if attempt._stage != _RETRYING:
             problem = "never entered" if attempt._stage == _NEW else "not exited"
@@ -186,26 +249,25 @@ class AttemptLoop:
                 "(in a blocking loop, `with attempt:`)"
             )
         # An attempt that the user keeps must not keep an older error, and its frames.
-        attempt._stage, attempt._try.last_error = _FINISHED, None
-        await attempt._try.call.back_off()
-        return attempt._try.call
+        failed, attempt._stage = attempt._try, _FINISHED
+        failed.last_error = None
+        await failed.call.back_off()
+        return Attempt(Try(failed.call), self._plan, failed.call.runtime)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Attempt:
         if (attempt := self._attempt) is None:
-            call = Call(self._plan, async_runtime(), self._plan.name, read_clock())
+            attempt = self._attempt = Attempt(None, self._plan, async_runtime())
         elif attempt._stage == _FINISHED:
             raise StopAsyncIteration
         else:
-            call = await self._retry(attempt)
-        inner = Try(call)
-        if inner.admission is not None:
+            attempt = self._attempt = await self._retry(attempt)
+        if (inner := attempt._made) is not None and inner.admission is not None:
             breaker = inner.admission.lineup.breaker
-            if breaker is not None and not breaker.is_passable() and _suits_plain_with(call):
+            if breaker is not None and not breaker.is_passable() and _suits_plain_with(inner.call):
                 await _wait_for_breaker(inner)
-        attempt = self._attempt = Attempt(inner, _NEW)
         return attempt
 
     def __iter__(self) -> Self:
@@ -213,12 +275,11 @@ class AttemptLoop:
 
     def __next__(self) -> Attempt:
         if (attempt := self._attempt) is None:
-            call = Call(self._plan, cast(Runtime, self._runtime), self._plan.name, read_clock())
+            attempt = self._attempt = Attempt(None, self._plan, self._runtime)
         elif attempt._stage == _FINISHED:
             raise StopIteration
         else:
-            call = run_blocking(self._retry(attempt))
-        attempt = self._attempt = Attempt(Try(call), _NEW)
+            attempt = self._attempt = run_blocking(self._retry(attempt))
         return attempt
 
     def __del__(self) -> None:

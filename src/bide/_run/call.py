@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, cast
 
 from .. import events
@@ -31,10 +32,11 @@ from .._facade import inner_of
 from .._guards.protocol import InnerCaller, InnerOutcome
 from .._match import leaves, matches
 from .._runtime import AsyncRuntime, Runtime, current_clock, read_clock
-from .._runtime.context import limits
+from .._runtime.context import limits, situation
 from .._runtime.stopping import Stopped, unless_stopped, watching
 from .._telemetry import report
-from .._timing.hints import is_spent_credit, read_hint
+from .._timing.hints import is_spent_credit, read_hint, retry_after
+from .._timing.replies import is_bare
 from .._timing.scheduler import Cause, KnownWait, Reason, Scheduler
 from . import exhaustion
 from .plan import Plan
@@ -61,27 +63,35 @@ _BUDGET_POLL_INTERVAL = 0.1
 
 class Call(InnerCaller):
     # Most calls succeed at once, so these stay the class's until something happens.
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = {}
-    error: Exception | None = None  # the latest attempt's
     result: Any = None  # the latest that `until` refused
     is_final = False  # past `attempt.no_retry()`
-    has_waited = False
     has_advanced = False  # in the latest attempt
     _cause: Cause
     _used = 0.0  # of `attempts`, since the latest progress
     _scheduler: Scheduler | None = None
     _price: float | None = 0.0  # paid to the budget for a retry still to come; None if it is owed
 
-    def __init__(self, plan: Plan, runtime: Runtime, name: str | None, started: float) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        name: str | None,
+        started: float,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] = MappingProxyType({}),
+    ) -> None:
         self.rules = self.plan = plan
         self.name, self.started, self.is_async = name, started, runtime.is_async
+        self.args, self.kwargs = args, kwargs
         self.runtime = runtime if plan.stop is None else watching(plan.stop, runtime)
         self.operation, self.lineup = plan.operation, plan.lineup
         self.deadline = started + plan.total_timeout
+        self.number, self.has_waited = 1, False
+        self.error: Exception | None = None  # the latest attempt's
         self.ambient = ambient = limits.get()
         if ambient is not None and runtime.is_async and ambient.has_fired():
             self.ambient = None  # it is either shielded, or about to be cancelled
+        self.is_plain = plan.is_plain and ambient is None
 
     # What guards ask.
 
@@ -131,13 +141,13 @@ class Call(InnerCaller):
 
     def progress(self) -> None:
         self._used, self._scheduler, self.has_advanced = 0.0, None, True
-        if (batch := self.situation.batch) is not None:
+        if (batch := situation().batch) is not None:
             batch.got_through()
 
     def succeed(self) -> None:
         if self.plan.budget is not None:
             inner_of(self.plan.budget).count_success(is_retry=self.number > 1)
-        if self.has_waited and (batch := self.situation.batch) is not None:
+        if self.has_waited and (batch := situation().batch) is not None:
             batch.got_through()
         if self.number > 1 and report.is_heard():
             elapsed = read_clock() - self.started
@@ -147,22 +157,27 @@ class Call(InnerCaller):
 
     def decide(self, outcome: InnerOutcome, serial: int) -> Exception | None:
         """Return None to retry, or the error to raise. `serial` is that of the failed try."""
-        error = cast(Exception, outcome.error)
-        is_asked = matches((TryAgain,), error)
+        error = outcome.error
+        assert error is not None
+        is_asked = isinstance(error, (TryAgain, ExceptionGroup)) and matches((TryAgain,), error)
         if not (is_asked or self.accepts(error, fails_over=outcome.fails_over)):
             return self.pass_on(error)
         self.error = error
-        if self.is_final or find_notes(error, NO_RETRY):
+        is_mute = is_bare(error)  # most errors carry nothing, and need not be searched
+        if self.is_final or (not is_mute and find_notes(error, NO_RETRY)):
             return self.give_up("attempts", self.number) if is_asked else self.pass_on(error)
         if not self.plan.retry_exhausted and exhaustion.is_within(error, serial):
             return self.give_up("exhausted", self.number)
-        hint = read_hint(attrgetter("after"), error) if is_asked else outcome.hint
-        reason = self._schedule(outcome, hint)
+        if is_asked:
+            hint = read_hint(attrgetter("after"), error)
+        else:
+            hint = None if is_mute and self.plan.retry_after is retry_after else outcome.hint
+        reason = self._schedule(outcome, error, hint)
         return None if reason is None else self.give_up(reason, self.number)
 
     def accepts(self, error: Exception, *, fails_over: bool = False) -> bool:
         """Whether `error` is one to retry, if attempts and time are left."""
-        if isinstance(error, ExceptionGroup | RejectedError | MisuseError):
+        if isinstance(error, (ExceptionGroup, RejectedError, MisuseError)):
             for leaf in leaves(error):
                 is_own = isinstance(leaf, RejectedError) and self.lineup and self.lineup.owns(leaf)
                 if is_own or isinstance(leaf, MisuseError):
@@ -177,14 +192,16 @@ class Call(InnerCaller):
             )
         return False
 
-    def _schedule(self, outcome: InnerOutcome, hint: float | None) -> Reason | None:
+    def _schedule(
+        self, outcome: InnerOutcome, error: Exception, hint: float | None
+    ) -> Reason | None:
         """Plan the retry, or return why there is none."""
         plan, now = self.plan, read_clock()
         if plan.stop is not None and plan.stop.is_set():
             return "stop"
         weight = 1.0
         if plan.attempts is UNSET:
-            weight = outcome.weight * self.operation.weight(cast(Exception, outcome.error))
+            weight = outcome.weight * self.operation.weight(error)
         self._used += weight
         if (scheduler := self._scheduler) is None:
             scheduler = self._scheduler = Scheduler(plan.backoff, plan.most_attempts, self.deadline)
@@ -192,7 +209,7 @@ class Call(InnerCaller):
             scheduler.max_hint = self.max_retry_after
         if self.ambient is not None:
             scheduler.deadline = now + self.seconds_left()
-        waits = self._known_waits(is_paced="limiter" in outcome.failed_at and bool(hint))
+        waits = () if self.lineup is None else self._known_waits(outcome, hint)
         # A guard that does not count the failure also sets the pace of the retry.
         is_prompt = outcome.fails_over or not outcome.weight
         decision = scheduler.decide(now, self._used, hint, waits, skip_backoff=is_prompt)
@@ -206,7 +223,8 @@ class Call(InnerCaller):
         self._due = now + self._delay
         return None
 
-    def _known_waits(self, *, is_paced: bool) -> list[KnownWait]:
+    def _known_waits(self, outcome: InnerOutcome, hint: float | None) -> list[KnownWait]:
+        is_paced = hint and "limiter" in outcome.failed_at
         waits: list[KnownWait] = []
         for guard in self.lineup.guards if self.lineup is not None else ():
             wait = guard.ready_in(self)
@@ -224,7 +242,9 @@ class Call(InnerCaller):
                 await self._announce()
             if self.operation is not plan.operation:
                 await self.operation.before_wait()
-            if plan.stop is None:
+            if self.is_plain and not self._delay:
+                await self.runtime.checkpoint()
+            elif plan.stop is None:
                 await self._sleep()
             else:
                 await unless_stopped(plan.stop, self.runtime, self._sleep)
@@ -238,13 +258,13 @@ class Call(InnerCaller):
                     BaseException.__setattr__(error, "__context__", self.error)
                 report.count_call(self.name, "error", self.started)
             raise
-        if reason or self._price is None or self.seconds_left() <= 0:
+        if reason or (not self.is_plain and (self._price is None or self.seconds_left() <= 0)):
             late = "budget" if self._price is None else self.overall_limit()
             raise self.give_up(cast(Reason, reason or late), self.number)
         self.number += 1
 
     async def _sleep(self) -> None:
-        clock, batch, budget = current_clock(), self.situation.batch, self.plan.budget
+        clock, batch, budget = current_clock(), situation().batch, self.plan.budget
         if batch is not None:
             batch.begin_wait(self._cause, self.name)
         try:

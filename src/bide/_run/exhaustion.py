@@ -6,14 +6,21 @@ left. This also holds the try that is running, which is how inner and outer are 
 
 import itertools
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from .._errors import GAVE_UP, find_notes
 
-# The innermost `Try`. Each has a `serial`, and the one around it as `outer`.
-running: ContextVar[Any] = ContextVar("bide.attempt", default=None)
+# Holds a function, as a try is not always made until it is asked for.
+running: ContextVar[Callable[[], Any] | None] = ContextVar("bide.attempt", default=None)
 serials = itertools.count(1)
+
+
+def innermost_try() -> Any:
+    """The `Try` that is running, or None. Each has a `serial`, and the one around it as `outer`."""
+    find = running.get()
+    return None if find is None else find()
 
 
 class Origin(NamedTuple):
@@ -23,7 +30,7 @@ class Origin(NamedTuple):
 
 
 def origin() -> Origin:
-    within, outer = set(), running.get()
+    within, outer = set(), innermost_try()
     while outer is not None:
         within.add(outer.serial)
         outer = outer.outer

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from asyncio import _get_running_loop, current_task
 from types import CodeType, CoroutineType, FrameType
 from typing import Any
 
@@ -11,11 +12,18 @@ from .._callables import AnyFunction, is_async, name_of, require_awaitable
 from .._facade import inner_of
 from .._guards import protocol
 from .._guards.protocol import SUCCESS, async_caller
-from .._runtime import async_runtime, cancellation, context, read_clock, run_blocking
-from .._runtime.cancellation import baseline_and_time
+from .._runtime import (
+    async_runtime,
+    cancel_requests,
+    cancellation,
+    clock,
+    context,
+    read_clock,
+    run_blocking,
+)
 from .._telemetry import report
 from . import exhaustion
-from .attempt import Attempt
+from .attempt import Attempt, view_of
 from .call import Call
 from .plan import Plan
 from .race import Race
@@ -118,22 +126,6 @@ def run_sync(call: Call, fn: AnyFunction, current: Try | None) -> Any:
             _forget_errors(call, current)
 
 
-def first_try(
-    plan: Plan,
-    name: str | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    is_async: bool,
-    started: float | None = None,
-    tickets: list[Any] | None = None,
-) -> Try:
-    runtime = async_runtime() if is_async else cancellation.BLOCKING
-    call = Call(plan, runtime, name, read_clock() if started is None else started)
-    call.args, call.kwargs = args, kwargs
-    return Try(call, tickets)
-
-
 # Where they can, the decorators make the first attempt themselves. They make a `Try` only if it
 # waits, fails or is asked for, so that a success costs next to nothing. They reach shared state
 # through modules, which cloudpickle refers to and does not copy.
@@ -184,20 +176,20 @@ def _running_try(
 ) -> Try:
     if _ASKED in kwargs:
         return kwargs.pop(_ASKED)  # type: ignore[no-any-return]
-    current = first_try(
-        plan, name, args, kwargs, is_async=type(baseline) is int, started=started, tickets=tickets
-    )
-    current.baseline, current.began, current.call.ambient = baseline, started, None
+    runtime = async_runtime() if type(baseline) is int else cancellation.BLOCKING
+    current = Try(Call(plan, runtime, name, started, args, kwargs), tickets)
+    current.resume(baseline)
     return current
 
 
 def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
     name, lineup = plan.name or name_of(fn), plan.lineup
     budget = None if plan.budget is None else inner_of(plan.budget)
+    monotonic = clock.monotonic.func  # out of freezegun's sight here too, and quicker
 
     async def stepwise(*args: Any, **kwargs: Any) -> Any:
-        current = first_try(plan, name, args, kwargs, is_async=True)
-        return await run(current.call, fn, current)
+        call = Call(plan, async_runtime(), name, read_clock(), args, kwargs)
+        return await run(call, fn, Try(call))
 
     async def direct(*args: Any, **kwargs: Any) -> Any:
         tickets: list[Any] | None = None
@@ -206,9 +198,17 @@ def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
             or report.tracers
             or (lineup is not None and not lineup.try_enter(tickets := [], async_caller()))
         ):
-            current = first_try(plan, name, args, kwargs, is_async=True, tickets=tickets)
-            return await run(current.call, fn, current)
-        baseline, started = baseline_and_time()
+            call = Call(plan, async_runtime(), name, read_clock(), args, kwargs)
+            return await run(call, fn, Try(call, tickets))
+        # `cancel_requests()` and `read_clock()`, written out for a task on a real asyncio loop.
+        if (
+            clock.fake_clocks
+            or (loop := _get_running_loop()) is None
+            or not (task := current_task(loop))
+        ):
+            baseline, started = cancel_requests(), read_clock()
+        else:
+            baseline, started = task.cancelling(), monotonic()
         if budget is not None:
             budget.count_call()
         try:
@@ -235,10 +235,11 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
     check_blocking(plan)
     name, lineup = plan.name or name_of(fn), plan.lineup
     budget = None if plan.budget is None else inner_of(plan.budget)
+    monotonic = clock.monotonic.func  # out of freezegun's sight here too, and quicker
 
     def stepwise(*args: Any, **kwargs: Any) -> Any:
-        current = first_try(plan, name, args, kwargs, is_async=False)
-        return run_sync(current.call, fn, current)
+        call = Call(plan, cancellation.BLOCKING, name, read_clock(), args, kwargs)
+        return run_sync(call, fn, Try(call))
 
     def direct(*args: Any, **kwargs: Any) -> Any:
         tickets: list[Any] | None = None
@@ -249,9 +250,12 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
                 lineup is not None and not lineup.try_enter(tickets := [], protocol.BLOCKING_CALLER)
             )
         ):
-            current = first_try(plan, name, args, kwargs, is_async=False, tickets=tickets)
-            return run_sync(current.call, fn, current)
-        baseline, started = sys.exception(), read_clock()
+            call = Call(plan, cancellation.BLOCKING, name, read_clock(), args, kwargs)
+            return run_sync(call, fn, Try(call, tickets))
+        baseline, started = (
+            sys.exception(),
+            read_clock() if clock.fake_clocks or clock.library.name else monotonic(),
+        )
         if budget is not None:
             budget.count_call()
         try:
@@ -278,14 +282,13 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
 
 def current_attempt() -> Attempt:
     """Return the attempt of the innermost policy that is running this code."""
-    current = exhaustion.running.get()
-    if current is not None and (current := current.innermost()) is not None:
-        return current.view or Attempt(current)
+    if (current := exhaustion.innermost_try()) is not None:
+        return view_of(current)
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_ours = frame.f_code.co_name == "direct" and frame.f_code.co_filename == __file__
         if is_ours and "started" in frame.f_locals and "current" not in frame.f_locals:
-            return Attempt(_adopt(frame))
+            return view_of(_adopt(frame))
         frame = frame.f_back
     raise RuntimeError(
         "no policy is running this code: call current_attempt() in the function that the policy "

@@ -5,9 +5,9 @@ from typing import Any
 
 from .._errors import GAVE_UP, GaveUpError, find_notes, leave_note
 from .._runtime import BLOCKING, async_runtime, read_clock
-from .attempt import Attempt
+from .attempt import view_of
 from .call import Call
-from .exhaustion import running
+from .exhaustion import innermost_try
 from .forms import run
 from .operation import Operation
 from .plan import Plan
@@ -31,10 +31,10 @@ async def perform(
     failed: list[tuple[Exception, Any]] = []
 
     async def start() -> Any:
-        current = running.get()
+        current = innermost_try()
         if failed and not current.copy:
             await _discard(operation, failed)
-        result = await operation.start(Attempt(current))
+        result = await operation.start(view_of(current))
         if (error := operation.error_in(result)) is None:
             return result
         failed.append((error, result))

@@ -46,6 +46,7 @@ class Plan(Rules):
     # These follow from the arguments.
     lineup: Lineup | None = None
     is_timed = False
+    is_plain = True  # whether a first attempt is only the call itself
     # What a kind of dependency adds, such as which of a database's errors prove a rollback.
     operation: Operation = ORDINARY
     # What `policy()` was told means "slow down". It holds whatever limiters the plan has.

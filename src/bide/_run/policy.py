@@ -13,6 +13,7 @@ from .._facade import Facade, inner_of
 from .._guards.protocol import InnerBreaker, InnerGuard
 from .._guards.shells import Shell
 from .._match import On, describe, matcher
+from .._runtime import BLOCKING, async_runtime, read_clock
 from .._runtime.frames import runtime_of_loop
 from .._runtime.stopping import Stop, check_stop
 from .._timing import hints
@@ -22,15 +23,16 @@ from . import forms
 from .admission import Lineup
 from .attempt import Attempt, AttemptLoop
 from .budget import RetryBudget
+from .call import Call
 from .explain import explain
 from .hedge import Hedge
 from .plan import Plan
+from .trial import Try
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NONE_GIVEN = (None,) * 12
 _EXAMPLES = {
     "breaker": "bide.CircuitBreaker()",
     "limiter": "bide.TokenBucket(100)",
@@ -80,7 +82,8 @@ class Policy(Facade[Plan]):
         return AttemptLoop(self._inner)
 
     def __iter__(self) -> Iterator[Attempt]:
-        forms.check_blocking(self._inner)
+        if not self._inner.is_plain:
+            forms.check_blocking(self._inner)
         return AttemptLoop(self._inner, runtime_of_loop(sys._getframe(1)))
 
     if not TYPE_CHECKING:  # so that type checkers still see the mistake
@@ -103,8 +106,8 @@ class Policy(Facade[Plan]):
         """Await `fn(*args, **kwargs)` under the policy."""
         if not callable(fn):
             raise _not_callable(fn)
-        first = forms.first_try(self._inner, self._inner.name, args, kwargs, is_async=True)
-        result: T = await forms.run(first.call, fn, first)
+        call = Call(self._inner, async_runtime(), self._inner.name, read_clock(), args, kwargs)
+        result: T = await forms.run(call, fn, Try(call))
         return result
 
     def call_sync(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -112,8 +115,8 @@ class Policy(Facade[Plan]):
         if not callable(fn):
             raise _not_callable(fn)
         forms.check_blocking(self._inner)
-        first = forms.first_try(self._inner, self._inner.name, args, kwargs, is_async=False)
-        result: T = forms.run_sync(first.call, fn, first)
+        call = Call(self._inner, BLOCKING, self._inner.name, read_clock(), args, kwargs)
+        result: T = forms.run_sync(call, fn, Try(call))
         return result
 
     def replace(self, **changes: Any) -> "Policy":
@@ -162,13 +165,13 @@ def _not_callable(fn: object) -> TypeError:
 def retrying(
     *,
     on: On,
-    attempts: int | None | Unset = UNSET,
+    attempts: int | Unset | None = UNSET,
     backoff: Backoff = DEFAULT_BACKOFF,
     attempt_timeout: Duration | None = None,
     total_timeout: Duration | None = None,
     until: Callable[[Any], object] | None = None,
     retry_after: hints.HintReader | None = hints.retry_after,
-    max_retry_after: Duration | None | Unset = UNSET,
+    max_retry_after: Duration | Unset | None = UNSET,
     breaker: Shell[InnerBreaker] | None = None,
     limiter: Shell[InnerGuard] | Sequence[Shell[InnerGuard]] | None = None,
     bulkhead: Shell[InnerGuard] | None = None,
@@ -221,12 +224,14 @@ def retrying(
     if max_retry_after is not UNSET:
         plan.max_retry_after = time_limit("max_retry_after", max_retry_after)
     if retry_exhausted is not True:
-        plan.retry_exhausted = flag("retry_exhausted", retry_exhausted)
+        plan.retry_exhausted = plan.is_plain = flag("retry_exhausted", retry_exhausted)
     if name is not None:
         plan.name = label(name)
-    rest = (attempt_timeout, total_timeout, until, breaker, limiter, bulkhead, guards, pool, budget, hedge, stop, before_retry)  # fmt: skip  # noqa: E501
-    if rest != _NONE_GIVEN:
-        _set_the_rest(plan, rest)
+    if not (
+        attempt_timeout is total_timeout is until is breaker is limiter is bulkhead is None
+        and guards is pool is budget is hedge is stop is before_retry is None
+    ):
+        _set_the_rest(plan, locals())
     return Policy(plan)
 
 
@@ -267,10 +272,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def _set_the_rest(plan: Plan, values: tuple[Any, ...]) -> None:
-    for (name, check), value in zip(_CHECKS.items(), values, strict=True):
-        if value is not None:
+def _set_the_rest(plan: Plan, arguments: dict[str, Any]) -> None:
+    for name, check in _CHECKS.items():
+        if (value := arguments[name]) is not None:
             setattr(plan, name, check(name, value))
+    plan.is_plain = False
     plan.is_timed = min(plan.attempt_timeout, plan.total_timeout) < math.inf
     if guards := [inner_of(shell) for shell in plan.shells()]:
         breaker = guards.pop(0) if plan.breaker is not None else None

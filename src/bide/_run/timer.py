@@ -1,4 +1,4 @@
-"""A try's time limit: the scope that enforces it, and the deadline that it is for the code inside."""
+"""A try's time limit: the scope that enforces it, and the deadline for the code inside."""
 
 import math
 import threading
@@ -65,9 +65,8 @@ class Timer:
         self._lift()
         call, scope, error = self._call, self._scope, raised
         runtime = cast(AsyncRuntime, call.runtime)
-        if scope is not None:
-            if (rest := runtime.leave(scope, raised, baseline)) is not raised:
-                return rest, rest is None
+        if scope is not None and (rest := runtime.leave(scope, raised, baseline)) is not raised:
+            return rest, rest is None
         if not isinstance(error, Exception):
             return error, False
         # An inner policy or a client, which was given this limit, may have been the quicker.

@@ -6,6 +6,7 @@ Every form takes the same steps: `try_enter` or else `enter`; `start`; the user'
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import Token
 from typing import Any, cast
 
 from .._errors import OutOfTime, RejectedError, TotalTimeoutError, TryAgain
@@ -23,11 +24,8 @@ from .timer import Timer
 
 
 class Try:
-    # Most tries need few of these, so they stay the class's until they are set.
-    admission: Admission | None = None
-    timer: Timer | None = None
+    # Few tries need these, so they stay the class's until they are set.
     outcome: InnerOutcome | None = None  # once its guards have heard of its failure
-    last_error: Exception | None = None
     outer: "Try | None" = None
     view: Any = None  # the loop's `Attempt`, while it runs
     lease: Any = None  # the pool's ticket, which names the target
@@ -37,14 +35,13 @@ class Try:
     baseline: Any = None
     is_running = False
     is_checked = False  # whether it has just waited for its breaker
-    _span_ends: Sequence[Callable[[BaseException | None], object]] = ()
 
     def __init__(self, call: Call, tickets: list[Any] | None = None) -> None:
-        self.call, self.number = call, call.number
-        if call.lineup is not None:
-            self.admission = Admission(call.lineup, call, tickets)
-        if call.error is not None:
-            self.last_error = call.error
+        self.call, self.number, self.last_error = call, call.number, call.error
+        self.admission = None if call.lineup is None else Admission(call.lineup, call, tickets)
+        self.timer: Timer | None = None
+        self._token: Token[Any] | None = None
+        self._span_ends: Sequence[Callable[[BaseException | None], object]] = ()
 
     def time_left(self) -> float:
         if self.timer is not None:
@@ -57,6 +54,8 @@ class Try:
 
     def try_enter(self) -> bool:
         call = self.call
+        if call.is_plain:
+            return True
         if call.ambient is not None and call.seconds_left() <= 0:
             return False
         if self.admission is not None and not self.admission.try_enter():
@@ -122,26 +121,32 @@ class Try:
 
     # Running.
 
-    def start(self, *, is_scoped: bool = True) -> None:
+    def start(self, is_scoped: bool = True) -> None:
         """Just before the user's code. Unless `is_scoped`, it gets no timer and no context."""
         call = self.call
         self.is_running = True
         self.baseline = call.runtime.baseline()
+        if is_scoped:
+            if (find_outer := running.get()) is not None:
+                self.outer = find_outer()
+            self._token = running.set(self.innermost)
+            if report.tracers:
+                details = call.name, self.number, self.copy
+                self._span_ends = [begin(*details) for begin in report.tracers]
+        if call.is_plain:
+            return
         if self.admission is not None:
             self.began = read_clock()
             if self.admission.lineup.has_pool:
                 self.lease = self.admission.ticket_of("pool")
         if not call.plan.retry_exhausted:
             self.serial = next(serials) if is_scoped else -next(serials)
-        if not is_scoped:
-            return
-        if (outer := running.get()) is not None:
-            self.outer = outer.innermost()
-        running.set(self)
-        if report.tracers:
-            self._span_ends = [each(call.name, self.number, self.copy) for each in report.tracers]
-        if (call.plan.is_timed or call.ambient is not None) and not self.copy:
+        if (call.plan.is_timed or call.ambient is not None) and is_scoped and not self.copy:
             self.timer = Timer(call)
+
+    def resume(self, baseline: Any) -> None:
+        """In place of `start`, for a first attempt that a form began by itself, with no deadline."""
+        self.baseline, self.began, self.call.ambient = baseline, self.call.started, None
 
     def innermost(self) -> "Try | None":
         """A task may outlive the try that started it."""
@@ -153,8 +158,12 @@ class Try:
     def stop(self, error: BaseException | None = None) -> None:
         """Undo `start`. On an error, the timer must have been stopped."""
         self.is_running, self.view = False, None
-        if running.get() is self:
-            running.set(self.outer)
+        if (token := self._token) is not None:
+            self._token = None
+            try:  # noqa: SIM105
+                running.reset(token)
+            except ValueError:  # the block ended in another task, and is skipped in its own
+                pass
         for end_span in self._span_ends:
             end_span(error)
         if (timer := self.timer) is not None:
@@ -237,7 +246,10 @@ class Try:
             elif isinstance(error, Exception) and not call.runtime.is_interrupted(
                 error, self.baseline
             ):
-                error = call.decide(await self.release(error), self.serial)
+                if self.admission is None:
+                    error = call.decide(InnerOutcome(call, error), self.serial)
+                else:
+                    error = call.decide(await self.release(error), self.serial)
             elif call.ambient is not None and call.ambient.time_left() <= TIMER_ERROR:
                 # An outer policy's timer was quicker than this one's, for the same deadline.
                 await self.release(TotalTimeoutError())

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from .._errors import related
-from .clock import EPSILON, Clock, fake_clocks, library, monotonic, read_clock, trio
+from .clock import EPSILON, Clock, library, trio
 from .parking import AsyncioParker, Parker, ThreadParker, TrioParker, park
 from .taskgroups import withdraw_stale_requests
 
@@ -265,13 +265,6 @@ def async_runtime() -> AsyncRuntime:
 def running_loop() -> object:
     """The event loop that runs on this thread, as `Runtime.loop` gives it, or None."""
     return async_runtime().loop()
-
-
-def baseline_and_time() -> tuple[int, float]:
-    """`cancel_requests()` and `read_clock()`, for less than the two in an asyncio task."""
-    if fake_clocks or (loop := _get_running_loop()) is None or (task := current_task(loop)) is None:
-        return cancel_requests(), read_clock()
-    return task.cancelling(), monotonic()
 
 
 def is_task_cancelled() -> bool:

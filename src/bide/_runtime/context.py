@@ -29,7 +29,8 @@ class Limit:
         self._due = None if seconds is None else clock() + seconds
         self.has_ended = False
         self.on_end: set[Callable[[], None]] = set()
-        self.outer = _innermost(limits.get())
+        outer = limits.get()
+        self.outer = outer and _innermost(outer)
         limits.set(self)
 
     def end(self) -> None:

@@ -15,6 +15,7 @@ Jitter: TypeAlias = Literal["full", "equal", "none"] | float
 Backoff: TypeAlias = Iterable[Duration] | Duration
 
 _SPREADS = {"full": 1.0, "equal": 0.5, "none": 0.0}
+_RANGES_KEPT = 8
 
 # Not the `random` module's own: a program that seeds that in each worker would retry in step.
 default_rng = random.Random()
@@ -33,6 +34,7 @@ class Schedule:
     min_delay: float = 0.0
     jitter: Jitter
     rng: random.Random | None
+    known_ranges: dict[int, tuple[float, float]]  # of the first delays, as far as they were drawn
 
     def __iter__(self) -> Iterator[float]:
         delay = 0.0
@@ -48,7 +50,7 @@ class Schedule:
             arguments["jitter"] = number("jitter", jitter, most=1)
         elif jitter not in _SPREADS:
             raise ValueError(f"jitter must be 'full', 'equal', 'none' or 0 to 1, not {jitter!r}")
-        vars(self).update(arguments)
+        vars(self).update(arguments, known_ranges={})
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(
@@ -58,7 +60,7 @@ class Schedule:
     __delattr__ = __setattr__
 
     def _settings(self) -> tuple[tuple[str, Any], ...]:
-        return tuple(item for item in vars(self).items() if item[0] != "rng")
+        return tuple(item for item in vars(self).items() if item[0] not in ("rng", "known_ranges"))
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._settings() == other._settings()
@@ -218,10 +220,15 @@ def delay_range(curve: Schedule, n: int) -> tuple[float, float]:
 
 def draw(curve: Schedule, n: int, previous: float) -> float:
     """Delay `n`, which follows a delay of `previous`."""
-    least, most = delay_range(curve, n)
+    if (known := curve.known_ranges.get(n)) is None:
+        known = delay_range(curve, n)
+        if n < _RANGES_KEPT:
+            curve.known_ranges[n] = known
+    least, most = known
     if isinstance(curve, Decorrelated):
         most = min(curve.max_delay, 3 * max(previous, least))
-    return max(least, most - (most - least) * (curve.rng or default_rng).random())
+    delay = most - (most - least) * (curve.rng or default_rng).random()
+    return delay if delay > least else least
 
 
 def schedule(name: str, value: Any, *, reusable: bool = True) -> Iterable[Duration]:
