@@ -11,6 +11,7 @@ from ._timing.scheduler import Cause, Reason
 __all__ = [
     "BreakerState",
     "BreakerStateChanged",
+    "DelayScheduled",
     "Event",
     "FallbackUsed",
     "GaveUp",
@@ -59,6 +60,15 @@ class RetryScheduled(Event):
     result: Any = field(default=None, repr=False, compare=False)
     args: tuple[Any, ...] = field(default=(), repr=False, compare=False)
     kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class DelayScheduled(Event):
+    """A `delays()` loop finished step number `step`, and sleeps for `delay` seconds."""
+
+    step: int
+    delay: float
+    cause: Cause
 
 
 @dataclass(frozen=True)

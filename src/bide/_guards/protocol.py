@@ -50,6 +50,7 @@ class Rules:
     on: Matcher = ()
     # What the policy and its limiters call throttling, beyond the statuses that always are.
     throttling: Matcher = ()
+    throttled: Matcher = ()  # the policy's own part of that
     retry_after: HintReader | None = staticmethod(retry_after)
 
 

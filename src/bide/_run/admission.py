@@ -60,7 +60,7 @@ class _Debits:
 class Lineup:
     """A policy's guards in order. A list of tickets holds those of the first so many.
 
-    The decorator calls `try_enter` and `release` itself, and makes an `Admission` only if it has to.
+    The decorator calls `try_enter` and `release` itself, and makes an `Admission` only if it must.
     """
 
     def __init__(self, guards: Sequence[InnerGuard], breaker: InnerBreaker | None = None) -> None:

@@ -49,8 +49,6 @@ class Plan(Rules):
     is_plain = True  # whether a first attempt is only the call itself
     # What a kind of dependency adds, such as which of a database's errors prove a rollback.
     operation: Operation = ORDINARY
-    # What `policy()` was told means "slow down". It holds whatever limiters the plan has.
-    throttled: Matcher = ()
 
     def add_throttled(self, throttled: Matcher) -> None:
         self.throttled, self.throttling = throttled, (*self.throttling, *throttled)

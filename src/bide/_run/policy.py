@@ -247,7 +247,8 @@ def _one(name: str, value: Any) -> Any:
         is_right = isinstance(value, {"budget": RetryBudget, "hedge": Hedge}.get(name, ()))
     if not is_right:
         hint = ": pick one with keyed[key]" if type(value).__name__ == "Keyed" else ""
-        raise TypeError(f"{name} must be made like {_EXAMPLES[name]}, not {value!r}{hint}")
+        shown = f"a {type(value).__name__}" if name == "pool" else repr(value)  # it may hold keys
+        raise TypeError(f"{name} must be made like {_EXAMPLES[name]}, not {shown}{hint}")
     return value
 
 

@@ -34,6 +34,7 @@ class Try:
     began = 0.0  # set only if it has guards
     baseline: Any = None
     is_running = False
+    is_traced = True
     is_checked = False  # whether it has just waited for its breaker
 
     def __init__(self, call: Call, tickets: list[Any] | None = None) -> None:
@@ -130,7 +131,7 @@ class Try:
             if (find_outer := running.get()) is not None:
                 self.outer = find_outer()
             self._token = running.set(self.innermost)
-            if report.tracers:
+            if report.tracers and self.is_traced:
                 details = call.name, self.number, self.copy
                 self._span_ends = [begin(*details) for begin in report.tracers]
         if call.is_plain:
@@ -145,7 +146,7 @@ class Try:
             self.timer = Timer(call)
 
     def resume(self, baseline: Any) -> None:
-        """In place of `start`, for a first attempt that a form began by itself, with no deadline."""
+        """In place of `start`, for a first attempt that a form began by itself."""
         self.baseline, self.began, self.call.ambient = baseline, self.call.started, None
 
     def innermost(self) -> "Try | None":

@@ -21,7 +21,7 @@ import anyio
 
 from .._errors import related
 from .clock import EPSILON, Clock, library, trio
-from .parking import AsyncioParker, Parker, ThreadParker, TrioParker, park
+from .parking import Abandoned, AsyncioParker, Parker, ThreadParker, TrioParker, is_abandoned, park
 from .taskgroups import withdraw_stale_requests
 
 if TYPE_CHECKING:
@@ -57,15 +57,16 @@ class Runtime:
         return threading.current_thread()
 
     def is_cancelled(self) -> bool:
-        """Whether the caller is inside a cancelled scope."""
-        return False
+        """Whether the caller is inside a cancelled scope, or a thread of a `map` that stopped."""
+        return is_abandoned()
 
     def may_enter(self) -> bool:
         """Whether a limiter or bulkhead may admit the caller without a checkpoint."""
         return True
 
     async def checkpoint(self) -> None:
-        pass
+        if is_abandoned():
+            raise Abandoned
 
     def spawn(self, work: Work) -> object:
         """Run `work`, which must not raise, beyond the caller's cancellation. Keep the result."""
@@ -172,7 +173,7 @@ class AsyncRuntime(Runtime):
     def leave(
         self, scope: "anyio.CancelScope", raised: BaseException, baseline: int
     ) -> BaseException | None:
-        """Exit `scope` on an error. Return what is left of that without the scope's cancellation."""
+        """Exit `scope` on an error. Return what is left of that without its cancellation."""
         try:
             scope.__exit__(type(raised), raised, raised.__traceback__)
         except BaseException as rest_of_group:
