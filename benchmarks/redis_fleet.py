@@ -28,6 +28,9 @@ import bide
 import bide.redis
 from tests.redis.server import redis_server
 
+from .redis_crowds import crowd_tables
+from .table import print_table
+
 QUOTA, PROCESSES, WAITERS = 500, 8, 200
 PLENTY = 10**7
 
@@ -86,12 +89,6 @@ def is_async(client):
 
 def new_key():
     return uuid.uuid4().hex
-
-
-def table(title, header, rows):
-    print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
 
 
 # A fleet on one quota.
@@ -187,7 +184,7 @@ def fleet_tables(names, warm_up, seconds):
         )
     header = ["Limiter", "Quota used", "Busiest second", "Calls beyond a paced bucket's bound"]
     header += ["Of an equal share", "Round trips per call"]
-    table(f"{PROCESSES} processes, {WAITERS} waiters, {QUOTA} calls a second", header, rows)
+    print_table(f"{PROCESSES} processes, {WAITERS} waiters, {QUOTA} calls a second", header, rows)
 
     rows = []
     for name in names:
@@ -196,7 +193,7 @@ def fleet_tables(names, warm_up, seconds):
         used, busiest = len(times) / QUOTA / seconds, busiest_second(times) / QUOTA
         rows.append([name, failures, f"{used:.1%}", f"{busiest:.2f}"])
     header = ["Limiter", "Failed calls", "Quota used", "Busiest second / quota"]
-    table("The same, with Redis killed half-way", header, rows)
+    print_table("The same, with Redis killed half-way", header, rows)
 
 
 # One process.
@@ -294,7 +291,7 @@ async def process_tables(url, seconds):
     for name, make in LIMITERS.items():
         call = await limiter_case(make, url, clients[0], True)
         rows.append([name, f"{await calls_per_second(call, True, seconds * 3, tasks=100):,.0f}"])
-    table("100 tasks in one process, no waiting", ["Limiter", "Acquires per second"], rows)
+    print_table("100 tasks in one process, no waiting", ["Limiter", "Acquires per second"], rows)
 
     rows = []
     for name, case in CASES.items():
@@ -305,7 +302,7 @@ async def process_tables(url, seconds):
                 rows[-1].append(f"{1e6 / rate:.1f}")
     header = ["Guard", "Async, admitted", "Async, rejected"]
     header += ["Blocking, admitted", "Blocking, rejected"]
-    table("One call at a time, in microseconds", header, rows)
+    print_table("One call at a time, in microseconds", header, rows)
     await clients[0].aclose()
     gc.collect()  # limits has no way to close its connections, which need the loop for that
 
@@ -313,13 +310,16 @@ async def process_tables(url, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    quick = parser.parse_args().quick
-    if quick:
-        fleet_tables(["bide"], 0.2, 0.3)
-    else:
-        fleet_tables(LIMITERS, 2, 10)
+    parser.add_argument("--only", choices=["fleet", "crowds", "process"], help="run one part")
+    options = parser.parse_args()
+    quick, only = options.quick, options.only
+    if only in (None, "fleet"):
+        fleet_tables(*((["bide"], 0.2, 0.3) if quick else (LIMITERS, 1, 3)))
     with redis_server() as server:
-        asyncio.run(process_tables(server.url, 0.02 if quick else 0.6))
+        if only in (None, "crowds"):
+            crowd_tables(server.url, quick)
+        if only in (None, "process"):
+            asyncio.run(process_tables(server.url, 0.02 if quick else 0.3))
 
 
 if __name__ == "__main__":
