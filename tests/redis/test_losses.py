@@ -163,16 +163,18 @@ async def test_errors_as_redis_6_words_them(fleet, monkeypatch, reply, passes):
         assert await fleet.bucket(1).try_acquire()
 
 
-@pytest.mark.parametrize("kind", ["redis", "valkey"])
-async def test_cluster_at_maxclients_is_an_outage(kind, cluster, caplog):
-    with contextlib.ExitStack() as stack:
-        for server in cluster:
-            node = stack.enter_context(redis.Redis.from_url(server.url))
-            stack.callback(node.config_set, "maxclients", 1000)
-            node.config_set("maxclients", 1)
-        client = CLUSTER_CLIENTS[kind](host="127.0.0.1", port=cluster[0].port)
-        assert await Fleet(client).bucket(1).try_acquire()
-        await client.aclose()
+@pytest.mark.parametrize("kind", CLUSTER_CLIENTS)
+async def test_cluster_at_maxclients_is_an_outage(coredis_leftovers, kind, cluster, caplog):
+    async with connect_to_cluster(kind, cluster) as client:
+        fleet = Fleet(client)
+        with contextlib.ExitStack() as stack:
+            for server in cluster:
+                node = stack.enter_context(redis.Redis.from_url(server.url))
+                stack.callback(node.config_set, "maxclients", 1000)
+                node.config_set("maxclients", 1)
+                node.client_kill_filter(_type="normal", skipme=True)
+            bucket = fleet.bucket(1)
+            assert await fleet.do(bucket.try_acquire)
     assert "unavailable" in caplog.text
 
 
