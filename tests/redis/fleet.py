@@ -15,6 +15,7 @@ import valkey.asyncio
 
 import bide
 import bide.redis
+from bide._facade import inner_of
 
 CLIENTS = {
     "redis": redis.asyncio.Redis,
@@ -168,7 +169,7 @@ async def gather(function, items):
 
 
 def channel_of(guard):
-    return guard._channel
+    return inner_of(guard).channel
 
 
 def scripts_run(admin):

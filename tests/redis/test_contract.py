@@ -78,7 +78,8 @@ async def test_hint_pauses_and_a_long_one_refuses(fleet):
     fleet.key += "2"
     bucket = fleet.bucket(1000, max_pause=500)
     await fleet.fail(bucket, Throttled(HOUR))
-    assert await rejection(fleet, bucket) == about(500)
+    assert await rejection(fleet, bucket) == about(HOUR)
+    assert bucket.statistics().paused_for == about(500)
 
 
 async def test_penalty_without_a_hint(fleet):

@@ -23,7 +23,7 @@ from .test_store import exercise
 
 WORKER = """
 import asyncio, sys, redis.asyncio, bide.redis
-bide.redis._bucket.RENEW_EVERY = 0.05
+bide.redis._shared_bucket.RENEW_EVERY = 0.05
 
 async def main():
     client = redis.asyncio.Redis.from_url(sys.argv[1])
@@ -41,7 +41,7 @@ asyncio.run(main())
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    monkeypatch.setattr("bide.redis._bucket.RENEW_EVERY", 0.05)
+    monkeypatch.setattr("bide.redis._shared_bucket.RENEW_EVERY", 0.05)
 
 
 @once

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 import bide
+from bide._facade import inner_of
 from bide.redis import StoreError
 from bide.redis._port import Port
 
@@ -60,14 +61,14 @@ async def test_killed_store_leaves_each_its_share_and_recovery_is_automatic(
 @pytest.mark.parametrize("kind", ["redis"])
 async def test_it_takes_two_lost_refreshes_to_make_an_outage(fleet, server, caplog, monkeypatch):
     """One is what closing the client causes, at the end of a job."""
-    monkeypatch.setattr("bide.redis._breaker._NEWS_LIFE", HOUR)
+    monkeypatch.setattr("bide.redis._shared_breaker._STALE_AFTER", HOUR)
     breaker = fleet.breaker()
     await fleet.call(breaker)
-    monkeypatch.setattr("bide.redis._breaker._REFRESH_AFTER", 0)
+    monkeypatch.setattr("bide.redis._shared_breaker._REFRESH_AFTER", 0)
     server.kill()
     for logged in ([], ["WARNING"]):
         await fleet.call(breaker)
-        await until(lambda: breaker._refresh.done)
+        await until(lambda: inner_of(breaker)._refresh.done)
         assert [record.levelname for record in caplog.records] == logged
 
 
@@ -101,7 +102,7 @@ async def test_exit_from_several_guards_waits_for_one_timeout(fleet, server):
 
     async def freeze():
         server.freeze()
-        channel_of(breaker).timeout = 0.05
+        channel_of(breaker).address.timeout = 0.05
         raise OSError
 
     began = time.monotonic()

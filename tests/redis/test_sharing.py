@@ -47,7 +47,7 @@ async def test_member_with_a_new_rate_overrides_set_rate(fleet):
 
 @once
 async def test_sleeping_waiter_hears_of_a_pause(fleet, monkeypatch):
-    monkeypatch.setattr("bide.redis._bucket.RENEW_EVERY", 0.1)
+    monkeypatch.setattr("bide.redis._shared_bucket.RENEW_EVERY", 0.1)
     bucket = fleet.bucket(1, 0.7, max_wait=50)
     await bucket.acquire()
     async with anyio.create_task_group() as group:
@@ -73,7 +73,7 @@ async def test_waiting_makes_no_more_round_trips(fleet, admin):
 
 @once
 async def test_requests_behind_a_backlog_travel_together(fleet, admin, monkeypatch):
-    monkeypatch.setattr("bide.redis._bucket._LONGEST_HOLD", HOUR)
+    monkeypatch.setattr("bide.redis._shared_bucket._LONGEST_DELAY", HOUR)
     bucket = fleet.bucket(1, HOUR)
     await bucket.acquire()
     async with anyio.create_task_group() as group:
@@ -93,7 +93,7 @@ async def test_requests_behind_a_backlog_travel_together(fleet, admin, monkeypat
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1), (1, 0, 2)])
 async def test_cancelled_waiters_leave_gaps_that_are_reused_or_closed(fleet, order, monkeypatch):
     """Waiters move up into a gap at the front, and a newcomer is offered one behind them."""
-    monkeypatch.setattr("bide.redis._bucket._LONGEST_HOLD", 0)
+    monkeypatch.setattr("bide.redis._shared_bucket._LONGEST_DELAY", 0)
     bucket, other = fleet.bucket(1, HOUR), fleet.bucket(1, HOUR, max_wait=0)
     scopes, ended = [anyio.CancelScope() for _ in order], []
 

@@ -8,6 +8,7 @@ import redis
 
 import bide
 import bide.redis
+from bide._facade import inner_of
 from bide.redis._port import Port
 
 from .fleet import CLIENTS, CLUSTER_CLIENTS, Fleet, channel_of, connect, connect_to_cluster, until
@@ -156,7 +157,7 @@ async def test_hedged_policy_from_keyed_releases_both_copies(fleet):
 async def test_wrong_form_is_a_type_error(fleet):
     bucket = fleet.bucket(1)
     guards = [bucket, bucket.take(2), fleet.breaker(), fleet.bulkhead(1)]
-    policies = [bide.retrying(on=Exception, **{guard._kind: guard}) for guard in guards]
+    policies = [bide.retrying(on=Exception, **{inner_of(guard).kind: guard}) for guard in guards]
     fleet.blocks = not fleet.blocks
     for guard in guards + policies:
         with pytest.raises(TypeError, match="an async client: use" if fleet.blocks else "blocking"):

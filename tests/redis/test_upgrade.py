@@ -107,7 +107,7 @@ async def test_each_sees_the_others_debt_rate_pause_and_waiters(fleet, old):
 
 
 async def test_old_waiters_are_never_taken_for_dead(fleet, old, monkeypatch):
-    monkeypatch.setattr("bide.redis._bucket.RENEW_EVERY", 0.01)
+    monkeypatch.setattr("bide.redis._shared_bucket.RENEW_EVERY", 0.01)
     old("bucket = make('TokenBucket', 1, 3600); bucket.acquire_sync(); queue(bucket, 2)")
     await until(lambda: old("result = bucket.statistics().waiting") == 2)
     with anyio.move_on_after(0.1):

@@ -10,77 +10,26 @@ import math
 import secrets
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine
-from time import monotonic
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from .._args import Duration, duration
-from .._errors import MisuseError
-from .._guards.base import OutOfTime
-from .._runtime import BLOCKING, Parker, Runtime, async_runtime, loop_thread, run_blocking
+from .._errors import MisuseError, OutOfTime
+from .._guards.protocol import BLOCKING_CALLER, InnerCaller, Pending, async_caller
+from .._runtime import BLOCKING, Runtime, async_runtime, loop_thread, monotonic, run_blocking
 from .._runtime.lock import LOCK
+from ._address import Address
 from ._health import log
 from ._link import link_to
-from ._port import Port, Script, ScriptCall, StoreError
-from ._timetable import Duty
+from ._port import Script, ScriptCall, StoreError
+from ._request import OnReply, Operation, Reply, Request
+from ._waiting import until_deadline
 
-FORMAT = 1
-STORE_TIMEOUT = 0.2
+if TYPE_CHECKING:
+    from ._member import Member
 
-OnStoreError: TypeAlias = Literal["local", "allow", "deny"]
-Operation: TypeAlias = tuple[Any, ...]  # the name of a Lua function, and its arguments
-Reply: TypeAlias = list[Any]
-OnReply: TypeAlias = Callable[[Reply], object]
-Pending: TypeAlias = Coroutine[Any, Any, None] | None
-
-
-class Member(Protocol):
-    """The guard, as its channel sees it. All but `announce` are called under the lock."""
-
-    name: str | None
-
-    def settings(self, *, after_loss: bool) -> dict[str, Any]:
-        """What the script is told with each batch. `after_loss`: some operation went missing."""
-
-    def apply_state(self, state: Reply, at: float) -> None:
-        """Take in the shared state as it was at `at`, on this process's clock."""
-
-    def lose_store(self, mistake: BaseException | None) -> None:
-        """Hear that the store was not reached."""
-
-    def announce(self) -> None:
-        """Report what `apply_state` changed."""
-
-    def duty(self) -> Duty | None:
-        """How often a batch must go even if there is nothing to send."""
-
-
-class Request:
-    """An operation on its way. Once it is done, `reply` is None if it did not get through."""
-
-    __slots__ = ("done", "mistake", "on_reply", "operation", "parkers", "reply")
-
-    def __init__(self, operation: Operation, on_reply: OnReply | None) -> None:
-        self.operation = operation
-        self.on_reply = on_reply  # called under the lock
-        self.done = False
-        self.reply: Reply | None = None
-        self.mistake: BaseException | None = None
-        self.parkers: list[Parker] = []
-
-    def finish(self) -> None:
-        self.done, self.on_reply = True, None
-        for parker in self.parkers:
-            parker.wake()
-
-    async def wait(self, runtime: Runtime, seconds: float) -> None:
-        with LOCK:
-            if self.done:
-                return
-            self.parkers.append(parker := runtime.parker())
-        await parker.park(seconds)
+# A caller whose deadline has passed still waits this long to see its release arrive.
+_GRACE = 0.02
 
 
 class Batch(NamedTuple):
@@ -97,30 +46,11 @@ class Batch(NamedTuple):
 
 
 class Channel:
-    def __init__(
-        self,
-        member: Member,
-        client: object,
-        script: Script,
-        key: str,
-        on_store_error: OnStoreError,
-        store_timeout: Duration,
-    ) -> None:
-        self.port = Port(client)
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a string, not {key!r}")
-        if not key:
-            raise ValueError("key must not be empty")
-        if on_store_error not in get_args(OnStoreError):
-            raise ValueError(
-                f"on_store_error must be 'local', 'allow' or 'deny', not {on_store_error!r}"
-            )
-        self.on_store_error = on_store_error
-        self.timeout = duration("store_timeout", store_timeout, positive=True)
+    def __init__(self, member: "Member", address: Address, script: Script) -> None:
+        self.address, self.is_async = address, address.port.is_async
         self._member, self._script = member, script
-        # The braces keep a guard's keys on one node of a Cluster, whatever `key` holds.
-        self._prefix = f"bide:{FORMAT}:{{{script.kind}:{key}}}:"
-        self.link = link_to(self.port)
+        self._prefix = address.prefix(script.kind)
+        self.link = link_to(address.port)
         self.fleet = 1  # the guards on this key that were last seen active
         self.restart()
 
@@ -142,21 +72,28 @@ class Channel:
     def is_down(self) -> bool:
         return self.link.health.is_down
 
+    @property
+    def _label(self) -> str:
+        return f"the Redis {self._script.kind} {self.name!r}"
+
     def check_form(self, is_async: bool) -> None:
-        if is_async != self.port.is_async:
+        if is_async != self.is_async:
             raise MisuseError(
-                f"{self._member!r} has an async client: use `async with`, `async for` or `await`"
-                if self.port.is_async
-                else f"{self._member!r} has a blocking client: use `with`, `for` or the `_sync` "
+                f"{self._label} has an async client: use `async with`, `async for` or `await`"
+                if self.is_async
+                else f"{self._label} has a blocking client: use `with`, `for` or the `_sync` "
                 "methods, or give it an async client"
             )
 
+    def lone_caller(self) -> InnerCaller:
+        return async_caller() if self.is_async else BLOCKING_CALLER
+
     def runtime(self) -> Runtime:
-        return async_runtime() if self.port.is_async else BLOCKING
+        return async_runtime() if self.is_async else BLOCKING
 
     def complete(self, coroutine: Any) -> Any:
         """Return `coroutine` to be awaited or, with a blocking client, its result."""
-        return coroutine if self.port.is_async else run_blocking(coroutine)
+        return coroutine if self.is_async else run_blocking(coroutine)
 
     # What the guard calls.
 
@@ -177,25 +114,25 @@ class Channel:
 
     def flush(self) -> None:
         """Send what is queued, and take up the guard's duty as it now is."""
-        if self.port.is_async and not loop_thread():
+        if self.is_async and not loop_thread():
             return  # the garbage collector is closing a call that has lost its loop
         with LOCK:
             self._schedule()
         self.link.start(self.runtime())
 
     async def ask(
-        self, runtime: Runtime, request: Request, *, hold: float = 0.0, time_left: float = math.inf
+        self, caller: InnerCaller, request: Request, *, batch_delay: float = 0.0
     ) -> Reply | None:
-        """Return the reply, or None in an outage. For `hold` seconds, let others join the batch."""
-        deadline = monotonic() + time_left
-        if hold:
-            await request.wait(runtime, hold)
+        """Return the reply, or None in an outage. Others may join it during `batch_delay`."""
+        runtime = caller.runtime
+        if batch_delay:
+            await request.wait(runtime, batch_delay)
         if not request.done:
             self.flush()
         while not request.done:
-            if (left := deadline - monotonic()) <= 0:
+            if (left := until_deadline(caller)) <= 0:
                 raise OutOfTime
-            await request.wait(runtime, max(left, 0.001))
+            await request.wait(runtime, left)
         if runtime.is_cancelled():  # in the same tick as the reply
             await runtime.checkpoint()
         if request.reply is None:
@@ -212,25 +149,26 @@ class Channel:
                 self.add(operation)  # it may undo what is being tried right now
         return None
 
-    def deliver(self, request: Request | None) -> Pending:
+    def deliver(self, request: Request | None, caller: InnerCaller) -> Pending:
         """Send `request`. Awaiting the result sees it arrive; it goes out even if nobody does."""
-        if request is None or (self.port.is_async and not loop_thread()):
+        if request is None or (self.is_async and not loop_thread()):
             return None
         self.flush()
         if isinstance(sys.exception(), GeneratorExit):
             return None  # a coroutine that is being closed cannot await
-        return self.await_shielded(request)
+        return self.await_shielded(request, caller)
 
-    async def await_shielded(self, request: Request | None) -> None:
+    async def await_shielded(self, request: Request | None, caller: InnerCaller) -> None:
         """Wait for `request` even inside a cancelled scope, and raise no error of the store's."""
         if request is None:
             return
         # Twice the timeout leaves it to the watchdog to find an outage, and ends a wait in a crowd.
-        if self.port.is_async:
+        seconds = min(2 * self.address.timeout, max(_GRACE, until_deadline(caller)))
+        if self.is_async:
             with anyio.CancelScope(shield=True):
-                await request.wait(async_runtime(), 2 * self.timeout)
+                await request.wait(async_runtime(), seconds)
         else:
-            await request.wait(BLOCKING, 2 * self.timeout)
+            await request.wait(BLOCKING, seconds)
         if request.mistake is not None:
             kind = type(request.mistake).__name__
             log(logging.ERROR, self.name, "refused with %(error_type)s", error_type=kind)
@@ -239,7 +177,10 @@ class Channel:
         """Send what the user asked for, even in an outage. The result is whether it arrived."""
 
         async def arrived() -> bool:
-            return await self.ask(self.runtime(), request) is not None
+            try:
+                return await self.ask(self.lone_caller(), request) is not None
+            except OutOfTime:
+                return False
 
         self._follow_key()
         if loop_thread():
@@ -251,19 +192,20 @@ class Channel:
             problem = f"{type(mistake).__name__}: {mistake}"
             if isinstance(mistake, RuntimeError):
                 problem += " (an async client works on one event loop, and on trio only coredis)"
-            raise StoreError(f"{self._member!r} cannot use Redis: {problem}") from mistake
+            raise StoreError(f"{self._label} cannot use Redis: {problem}") from mistake
 
     def _follow_key(self) -> None:
         """On a Cluster, change to the link of the node that now has this guard's keys."""
-        if self.port.is_cluster and (node := self.port.node_of(self._prefix)):
+        port = self.address.port
+        if port.is_cluster and (node := port.node_of(self._prefix)):
             with LOCK:
-                old, new = self.link, link_to(self.port, node)
+                old, new = self.link, link_to(port, node)
                 if new is old or old.is_carrying(self):
                     return
                 old.timetable.set(self, None, 0)
                 self.link = new
                 new.timetable.set(self, self._member.duty(), self.sent_at)
-            if not self.port.is_async or loop_thread():
+            if not self.is_async or loop_thread():
                 old.start(self.runtime())
                 new.start(self.runtime())
 

@@ -1,8 +1,8 @@
 """Whether a server is worth asking. All the guards that use one link share this."""
 
 import logging
-from time import monotonic
 
+from .._runtime import monotonic
 from .._runtime.lock import LOCK
 from .._telemetry import report
 

@@ -13,10 +13,9 @@ import math
 import os
 import weakref
 from collections import OrderedDict
-from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._runtime import Parker, Runtime
+from .._runtime import Parker, Runtime, monotonic, park
 from .._runtime.lock import LOCK
 from ._health import Health
 from ._port import Port, Result, find_mistake, is_about_login
@@ -73,7 +72,7 @@ class Link:
     def enqueue(self, channel: "Channel") -> None:
         """Give `channel` a place in a coming round trip. Called under the lock."""
         self._ready[channel] = None
-        self._timeout = min(self._timeout, channel.timeout)
+        self._timeout = min(self._timeout, channel.address.timeout)
         if (worker := self.worker) and worker.watchdog and self._timeout < worker.watched_timeout:
             worker.watchdog.wake()
 
@@ -121,7 +120,7 @@ class Link:
                         pause = (due if self.timetable.entries else ends_at) - now
                         parker = worker.idle = runtime.parker()
                 if not trip:
-                    await parker.park(pause + 0.001)
+                    await park(parker, monotonic, pause + 0.001, certain=False)
                     continue
                 if needs_watchdog:
                     worker.tasks["watch"] = runtime.spawn(functools.partial(self._watch, worker))
@@ -148,7 +147,7 @@ class Link:
         return trip
 
     async def _send(self, worker: _Worker, trip: "list[Batch]") -> None:
-        port, calls = trip[0].channel.port, [batch.call for batch in trip]
+        port, calls = trip[0].channel.address.port, [batch.call for batch in trip]
         results = await port.run(calls)
         failure = _find_failure(results)
         # One failure is no outage. A connection may have been reset while it was idle, which a
@@ -227,7 +226,7 @@ class Link:
                 began, parker = monotonic(), worker.runtime.parker()
                 worker.watchdog = parker
             step = timeout / _SLICES
-            await parker.park(max(0.001, min(step, timeout - silence)))
+            await park(parker, monotonic, min(step, timeout - silence), certain=False)
             if worker.sent_at != watched:
                 silence, watched = 0.0, worker.sent_at
             now = monotonic()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._runtime import EPSILON
-from ._channel import Request
+from ._request import Request
 
 
 class View(NamedTuple):
@@ -37,7 +37,7 @@ class View(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a reservation's tokens start. It is void once the view has another birth or term."""
+    """Where a reservation's tokens start. It is void in a new bucket, or in a new term."""
 
     start: float
     created_at: float

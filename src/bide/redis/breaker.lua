@@ -34,6 +34,16 @@ function handlers.open(period, seconds, rung, open_for)
   end
 end
 
+local function close()
+  begin_period(CLOSED)
+  state.closed_at = now
+end
+
+-- A member has seen the dependency work, perhaps by a call that was not a probe.
+function handlers.close(period)
+  if period == state.period and state.reopens_at > 0 then close() end
+end
+
 function handlers.force_open()
   begin_period(FORCED)
 end
@@ -55,10 +65,7 @@ function handlers.end_probe(number, period, succeeded)
   redis.call('ZREM', CLAIMS, lease_name(number))
   if succeeded and period == state.period then
     state.successes, changed = state.successes + 1, true
-    if state.successes >= settings.successes then
-      begin_period(CLOSED)
-      state.closed_at = now
-    end
+    if state.successes >= settings.successes then close() end
   end
 end
 

@@ -32,6 +32,8 @@ if not state.leased then -- whichever release made this state, older places are 
   state.leased = 1
 end
 local rate = state.quota / state.per
+-- A hint counts only in the pause that it caused.
+if state.paused_until <= now or not state.hinted_until then state.hinted_until = 0 end
 
 -- `earned` is as of `at`, which in a pause is its end. Refunds may have put it above the burst.
 if now > state.at then
@@ -54,7 +56,7 @@ end
 local lease = lease_name(term)
 
 local function shift()
-  state.shifts = state.shifts + 1 -- tells members to wake their waiters, whose times have moved
+  state.shifts = state.shifts + 1 -- tells members of release 0.1 to wake their waiters, whose times have moved
 end
 
 -- A cost above the burst goes when the bucket is full, and leaves debt.
@@ -190,7 +192,8 @@ function handlers.settle(amount)
   shift()
 end
 
-function handlers.pause(seconds, refusing_for)
+function handlers.pause(seconds, refusing_for, hinted_for)
+  if hinted_for > 0 then state.hinted_until = math.max(state.hinted_until, now + hinted_for) end
   if refusing_for > 0 then state.refusing_until = now + refusing_for end
   if now + seconds > state.at then
     -- Debt is paid off during a pause, but no burst is saved up for its end, nor for waiters.
@@ -239,6 +242,7 @@ return run(handlers, function()
   return {
     state.born, term, state.earned, state.spent, state.quota, state.per,
     gap_start or 0, gap_stop or 0, state.last_mark > state.earned and 1 or 0,
-    state.at - now, math.max(0, state.refusing_until - now), is_freeing and 1 or 0,
+    is_freeing and 1 or 0,
+    state.at - now, math.max(0, state.refusing_until - now), math.max(0, state.hinted_until - now),
   }
 end)
