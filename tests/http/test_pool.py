@@ -92,8 +92,48 @@ async def test_a_pool_of_origins_may_be_the_policys(connect, server, dead_url):
 
 async def test_a_target_that_is_no_origin_is_refused(connect):
     for target in ("eu-1", "http://127.0.0.1/v1", "http://user:secret@127.0.0.1", 3):
-        with pytest.raises(ValueError, match="pool: target 2 is not an origin") as raised:
+        with pytest.raises(ValueError, match="pool: target 1 of tier 0 is not an origin") as raised:
             connect(pool=bide.Pool(["http://127.0.0.1", target]))
         assert "secret" not in str(raised.value)
     with pytest.raises(TypeError, match="pool must be"):
         connect(pool="http://127.0.0.1")
+
+
+async def test_the_default_guards_give_way_to_those_of_each_target(connect, server, other):
+    spent = server.script(Reply(429, {"Retry-After": "100"}))
+    client = connect(
+        policy=bide.http.policy(total_timeout=10), pool=bide.Pool([spent], [other.url])
+    )
+    for _ in range(3):
+        assert (await client.fetch(spent, "POST")).status == 200
+    assert len(server.seen) == 1
+
+
+async def test_a_guard_that_was_asked_for_stays(connect, server):
+    (breaker := bide.CircuitBreaker()).force_open()
+    with pytest.raises(bide.CircuitOpenError):
+        await connect(policy=bide.http.policy(breaker=breaker), pool=[server.url]).fetch(server.url)
+
+
+async def test_a_policy_for_one_request_keeps_the_pool(connect, server, dead_url):
+    client = connect(pool=bide.Pool([server.url], [dead_url]))
+    with bide.http.using(quick(attempts=1)):
+        assert (await client.fetch(dead_url)).status == 200
+
+
+async def test_no_target_is_blamed_for_another_origin(connect, server, dead_url):
+    client = connect(policy=quick(pool=(pool := bide.Pool([server.url]))))
+    with pytest.raises(client.errors):
+        await client.fetch(dead_url)
+    assert (pool.statistics()[0].calls, server.seen) == (0, [])
+
+
+@pytest.mark.parametrize("adapter", ["httpx-asyncio", "httpx2-blocking"])
+async def test_auth_can_read_a_key_from_the_policys_pool(connect, server):
+    def auth(request):
+        request.headers["Authorization"] = bide.current_attempt().target
+        return request
+
+    client = connect(policy=bide.http.policy(pool=bide.Pool(["first"], ["second"])), auth=auth)
+    await client.fetch(server.script(Reply(429, {"Retry-After": "100"}), 200), "POST")
+    assert [seen.headers["Authorization"] for seen in server.seen] == ["first", "second"]

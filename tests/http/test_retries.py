@@ -167,14 +167,19 @@ async def test_throttling_slows_the_limiter_and_spares_the_breaker(connect, serv
     policy = quick(attempts=12)
     answer = await connect(policy=policy).fetch(server.script(refusal))
     assert answer.attempts == 12
-    assert policy._plan.limiter[0].rate == 1000
-    assert policy._plan.breaker.statistics().failures == 0
+    assert policy.limiter.rate == 1000
+    assert policy.breaker.statistics().failures == 0
 
 
 async def test_each_origin_has_its_own_default_policy(connect, server):
     client = connect(policy=None)
-    for _ in range(10):
-        await client.fetch(server.script(500), "POST")
+    await client.fetch(server.url)
+    (breaker,) = [
+        guard
+        for guard in bide.live_guards()
+        if isinstance(guard, bide.CircuitBreaker) and guard.name == server.url
+    ]
+    breaker.force_open()
     with pytest.raises(bide.CircuitOpenError) as raised:
         await client.fetch(server.url.replace("//", "//user:secret@") + "/path")
     assert raised.value.name == server.url

@@ -6,7 +6,7 @@ import pytest
 
 import bide
 import bide.http
-from bide.http._origins import Settings
+from bide.http.httpx import Client
 
 
 def status_error(status, headers=None):
@@ -63,17 +63,34 @@ def test_the_default_breaker_ignores_throttling_and_the_pool_even_without_the_li
     for error in [*spared, status_error(500)]:
         with pytest.raises(httpx.HTTPError):
             policy.call_sync(fail, error)
-    assert policy._plan.breaker.statistics().failures == 1
+    assert policy.breaker.statistics().failures == 1
 
 
 def test_origins_are_normal_and_bounded():
-    settings = Settings(None, False, blocking=True)
-    assert settings.policy_for(("https", "a", 443)) is settings.policy_for(("https", b"a", None))
-    assert settings.policy_for(("http", "::1", 8080)).name == "http://[::1]:8080"
-    settings._policies._max_keys = 10
-    for port in range(100):
-        settings.policy_for(("http", "a", port))
-    assert len(settings._policies) == 10
+    keyed = bide.Keyed(lambda origin: bide.retrying(on=()), max_keys=10)
+    with Client(
+        transport=httpx.MockTransport(lambda _: httpx.Response(200)), policy=keyed
+    ) as client:
+        for url in ("https://a:443/x", "HTTPS://A/y", "http://[::1]:8080", "http://bücher.example"):
+            client.get(url)
+        assert list(keyed) == ["https://a", "http://[::1]:8080", "http://xn--bcher-kva.example"]
+        for port in range(1, 30):
+            client.get(f"http://a:{port}")
+    assert len(keyed) == 10
+
+
+def test_a_status_added_to_on_is_no_outage_and_on_replaces_throttling_too():
+    policy = bide.http.policy(on=lambda error: error.response.status_code == 404, backoff=[0] * 9)
+    seen = []
+
+    def fail(status):
+        seen.append(status)
+        raise status_error(status)
+
+    for status in (404, 429):
+        with pytest.raises(httpx.HTTPError):
+            policy.call_sync(fail, status)
+    assert (seen, policy.breaker.statistics().failures) == ([404] * 5 + [429], 0)
 
 
 def test_no_client_is_imported_until_it_is_asked_for():

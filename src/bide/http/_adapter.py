@@ -8,7 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from ._origins import Address, Settings
+from ._origins import Address
+from ._settings import Settings
 
 if TYPE_CHECKING:
     from ._body import Body
@@ -31,7 +32,7 @@ class Reader(Protocol):
 
 
 class Adapter:
-    """One request of one client, through all its attempts."""
+    """One request of one client, through all its attempts. To a limiter it is the call's route."""
 
     # For a request that follows a redirect, the origin to go to. A pool must not choose another.
     redirected_to: Address | None = None

@@ -22,7 +22,7 @@ from . import _cookies
 from ._adapter import Adapter, Release
 from ._body import Body
 from ._faults import is_timeout
-from ._origins import Address, origin_of
+from ._origins import Address, address_of, origin_of
 from ._policy import Errors
 from ._rules import transient
 
@@ -71,12 +71,16 @@ class Exchange(Errors):
 
     def __init__(self, adapter: Adapter, earlier: "Exchange | None" = None) -> None:
         """`earlier` is the call whose stream was cut, if this one is to make up for that."""
-        self.adapter = adapter
+        self.adapter = self.route = adapter
         if earlier is None:
-            self.plan = adapter.settings.plan_for(adapter.redirected_to or adapter.address())
+            moved = adapter.redirected_to
+            self.plan, self.is_pooled = adapter.settings.plan_for(
+                moved or adapter.address(), is_redirect=moved is not None
+            )
             self.is_declared = _declared_idempotent.get()
         else:
-            self.plan, self.is_declared = earlier.plan, earlier.is_declared
+            self.plan, self.is_pooled = earlier.plan, earlier.is_pooled
+            self.is_declared = earlier.is_declared
 
     def hold(self, response: Any, release: Release) -> None:
         """Arrange to call `release` when an open response ends."""
@@ -117,7 +121,7 @@ class Exchange(Errors):
     async def send(self, attempt: Attempt, headers: dict[str, str] | None = None) -> Any:
         """Send the request once, with any extra `headers`, and return at the response's headers."""
         adapter, time_left = self.adapter, self.time_left(attempt)
-        target = adapter.redirected_to
+        target = address_of(attempt.target) if self.is_pooled else adapter.redirected_to
         is_as_given = not adapter.tries and target is None and time_left is None
         if is_as_given and adapter.rewinds is not None:
             request = adapter.request
@@ -140,7 +144,7 @@ class Exchange(Errors):
                 self._is_refused = status_of(error) == 429
                 self._failure = getattr(error, "response", None)
             raise
-        attempt.observe(response)
+        attempt.observe(response.headers)
         if (status := adapter.status(response)) >= 400:
             self._is_refused = status == 429 and adapter.is_first_answer(request, response)
             self._unresolved -= status < 500

@@ -14,7 +14,8 @@ from ._adapter import Adapter, Expiry, Rewinds, is_first_sending, is_seekable, r
 from ._body import Body
 from ._faults import Fault, fault_of, frames_of, wrapped
 from ._fetch import Fetch
-from ._origins import Address, Idempotent, Policies, Pools, Settings
+from ._origins import Address
+from ._settings import Idempotent, Policies, Pools, Settings
 
 _BODY = "bide.body"  # a request extension: the stream, and the arguments that it was made from
 

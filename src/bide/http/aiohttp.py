@@ -1,7 +1,9 @@
 """An aiohttp client middleware that sends every request under a policy."""
 
 import asyncio
+import functools
 import sys
+import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -18,7 +20,8 @@ from ._body import Body
 from ._exchange import READ_AHEAD
 from ._faults import frames_of, wrapped
 from ._fetch import Fetch
-from ._origins import Address, Idempotent, Policies, Pools, Settings
+from ._origins import Address
+from ._settings import Idempotent, Policies, Pools, Settings
 
 __all__ = ["middleware"]
 
@@ -183,6 +186,8 @@ class _Adapter(Adapter):
         if error is not None:
             if (self.tries > 1 or self.rewinds is None) and isinstance(error, _RESENT_BY_SESSION):
                 _handed_on.set((self._timer, error))
+        elif hasattr(response, "__notes__"):
+            response.raise_for_status = functools.partial(_raise_with_notes, weakref.ref(response))
         elif response.status in _REDIRECTS:
             # The session joins a relative location to the URL that it asked for, not the pool's.
             is_relative = "//" not in response.headers.get("Location", "").split("?")[0][:8]
@@ -344,6 +349,16 @@ class _Adapter(Adapter):
             return body
 
         response.read = read  # which `text` and `json` call
+
+
+def _raise_with_notes(reference: Callable[[], Any]) -> None:
+    """aiohttp's error does not lead to its response, whose note an outer policy looks for."""
+    response = reference()
+    try:
+        type(response).raise_for_status(response)
+    except aiohttp.ClientResponseError as error:
+        error.__notes__ = list(response.__notes__)
+        raise
 
 
 def _is_closed_by_reader(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ class AsyncClient(AsyncMixin, httpx2.AsyncClient):
         policy: One policy for all origins, or a function or `Keyed` from origin to policy. By
             default each origin gets a `bide.http.policy()`.
         idempotent: Which other requests are safe to repeat: all, or those that a function accepts.
+        pool: A `bide.Pool` of origins. A request to any of them goes to the one that it chooses.
         **options: The client's own arguments.
     """
 

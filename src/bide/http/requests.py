@@ -19,8 +19,9 @@ from ._adapter import Adapter, Expiry, Release, rewinds_for
 from ._body import Body
 from ._faults import frames_of, wrapped
 from ._fetch import Fetch
-from ._origins import Address, Idempotent, Policies, Pools, Settings, origin_of
+from ._origins import Address, origin_of
 from ._requests_auth import Signer
+from ._settings import Idempotent, Policies, Pools, Settings
 
 __all__ = ["Session"]
 
