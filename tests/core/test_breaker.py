@@ -195,7 +195,7 @@ async def test_a_probe_is_not_used_up_by_a_call_that_another_guard_refuses(form)
 async def test_a_result_from_before_the_trip_changes_nothing(form, stale, events):
     breaker = CircuitBreaker(consecutive=1, open_for=10)
     await together(form(breaker, Service(Slow(4, stale))), form(breaker, Service(OSError)))
-    assert breaker.statistics() == bide.BreakerStatistics("open", 0, 0, 0, near(6), 0, 0)
+    assert breaker.statistics() == bide.BreakerStatistics("open", 0, 0, 1, near(6), 0, 0)
     assert [event.new for event in events] == ["open"]
 
 
@@ -214,7 +214,7 @@ async def test_waiters_probe_one_at_a_time_and_then_all_go(form):
     calls = [form(breaker, service) for _ in range(4)]
     outcomes, _ = await together(*calls, later(10.5, breaker.statistics))
     assert service.times == near([10, 21, 22, 22])
-    assert outcomes[-1] == bide.BreakerStatistics("half_open", 0, 0, 0, None, 1, 3)
+    assert outcomes[-1] == bide.BreakerStatistics("half_open", 0, 0, 1, None, 1, 3)
 
 
 @async_guard_forms
@@ -296,9 +296,9 @@ async def test_a_plain_with_in_the_async_loop_is_rejected_and_probes():
 async def test_a_blocking_caller_does_not_wait_for_a_probe_of_its_own_loop():
     breaker = tripped(max_wait=None)
     pass_time(10)
-    async with breaker:
-        with pytest.raises(RuntimeError, match="async with"):
-            fail(breaker)
+    outcomes, _ = await together(breaker(Service(Slow(2)))(), later(1, fail, breaker))
+    assert type(outcomes[1]) is RuntimeError
+    assert "async with" in str(outcomes[1])
 
 
 @async_forms

@@ -69,8 +69,8 @@ async def test_a_late_refund_does_not_pay_for_an_extra_retry():
     assert service.calls == 3
 
 
-async def test_the_default_budget():
-    budget = RetryBudget()
+async def test_the_defaults_of_a_fixed_allowance():
+    budget = RetryBudget(window=10)
     for _ in range(100):
         await spending(budget).call(Service())
     pass_time(9.5)

@@ -5,6 +5,7 @@ from math import inf
 import pytest
 
 from bide._guards.circuit import _HEALTHY_SPELL, Circuit, Rules
+from bide._guards.outage import Result
 from bide._timing.backoff import Ladder
 from bide._timing.rolling import RollingSum
 
@@ -18,7 +19,10 @@ RULES = Rules(
     probes=1,
     successes=1,
     probe_timeout=30,
+    fixed_open_time=True,
 )
+RESULTS = {"x": Result.FAILURE, ".": Result.SUCCESS, "-": Result.NOTHING}
+OF = {True: Result.FAILURE, False: Result.SUCCESS}
 
 
 def make(open_for=(1, 2, 4), **rules):
@@ -28,8 +32,8 @@ def make(open_for=(1, 2, 4), **rules):
 def play(circuit, results, now=0):
     """Make a call for each of `results`: x failed, . succeeded, - showed nothing."""
     for result in results:
-        assert circuit.wait(now) == 0
-        circuit.record(now, circuit.admit(now), {"x": True, ".": False, "-": None}[result])
+        assert circuit.delay(now) == 0
+        circuit.record(now, circuit.admit(now), RESULTS[result])
     return circuit.state_at(now)
 
 
@@ -74,18 +78,18 @@ def test_a_timed_window_forgets(gap, state):
 @pytest.mark.parametrize(("took", "failed", "state"), [(2, False, "closed"), (2.1, False, "open")])
 def test_a_slow_call_is_a_failure(took, failed, state):
     circuit = make(consecutive=1, slow_after=2)
-    circuit.record(100, circuit.admit(50), None)  # unless it was cancelled
-    circuit.record(100 + took, circuit.admit(100), failed)
+    circuit.record(100, circuit.admit(50), Result.NOTHING)  # unless it was cancelled
+    circuit.record(100 + took, circuit.admit(100), OF[failed])
     assert circuit.state == state
 
 
 def test_a_whole_cycle():
     circuit = tripped()
-    assert (circuit.state_at(0.25), circuit.wait(0.25)) == ("open", 0.75)
-    assert (circuit.state_at(1), circuit.wait(1)) == ("half_open", 0)
+    assert (circuit.state_at(0.25), circuit.delay(0.25)) == ("open", 0.75)
+    assert (circuit.state_at(1), circuit.delay(1)) == ("half_open", 0)
     assert play(circuit, "-x", now=1) == "open"
     assert play(circuit, ".", now=3) == "closed"
-    assert circuit.changes == [
+    assert [(each.old, each.new, each.open_for) for each in circuit.changes] == [
         ("closed", "open", 1),
         ("open", "half_open", None),
         ("half_open", "open", 2),
@@ -98,12 +102,12 @@ def test_a_whole_cycle():
 def test_probes_at_a_time_and_successes_to_close():
     circuit = tripped(probes=2, successes=3)
     first = circuit.admit(1)
-    assert circuit.wait(1) == 0
+    assert circuit.delay(1) == 0
     second = circuit.admit(1)
-    assert circuit.wait(1) == inf
-    circuit.record(2, first, False)
+    assert circuit.delay(1) == inf
+    circuit.record(2, first, Result.SUCCESS)
     assert play(circuit, ".", now=2) == "half_open"
-    circuit.record(2, second, False)
+    circuit.record(2, second, Result.SUCCESS)
     assert circuit.state == "closed"
 
 
@@ -111,11 +115,11 @@ def test_probes_at_a_time_and_successes_to_close():
 def test_a_probe_that_hangs_frees_its_place_and_still_counts(failed, state):
     circuit = tripped(probes=2)
     slow, _ = circuit.admit(1), circuit.admit(5)
-    assert (circuit.wait(30), circuit.probe_expires_in(30)) == (inf, 1)
-    assert circuit.wait(31) == 0
+    assert (circuit.delay(30), circuit.recheck_in(30)) == (inf, 1)
+    assert circuit.delay(31) == 0
     circuit.admit(31)
-    assert circuit.wait(31) == inf
-    circuit.record(32, slow, failed)
+    assert circuit.delay(31) == inf
+    circuit.record(32, slow, OF[failed])
     assert circuit.state == state
 
 
@@ -127,7 +131,7 @@ def test_a_stale_result_is_ignored(failed, since):
     play(circuit, "x")
     play(circuit, since, now=1)
     before = circuit.state, circuit.reopens_at, list(circuit.changes)
-    circuit.record(1, stale, failed)
+    circuit.record(1, stale, OF[failed])
     assert (circuit.state, circuit.reopens_at, circuit.changes) == before
 
 
@@ -144,14 +148,14 @@ def test_the_open_time_grows_on_a_quick_relapse(open_for, healthy_for, expected)
     circuit = tripped(open_for=open_for)
     play(circuit, ".", now=1000)
     play(circuit, "x", now=1000 + healthy_for)
-    assert circuit.wait(1000 + healthy_for) == expected
+    assert circuit.delay(1000 + healthy_for) == expected
 
 
 def test_reset_restarts_the_open_time():
     circuit = tripped()
     circuit.reset()
     play(circuit, "x")
-    assert circuit.wait(0) == 1
+    assert circuit.delay(0) == 1
 
 
 def test_a_rolling_sum_forgets_a_slice_at_a_time():

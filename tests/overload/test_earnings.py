@@ -2,7 +2,7 @@
 
 import pytest
 
-from bide._run.ledger import Earnings
+from bide._run.ledger import SUCCESS_EARNS, Earnings
 
 
 def retries_granted(ledger, now, started_at, attempt=1):
@@ -38,5 +38,5 @@ def test_large_savings_fade_and_small_ones_do_not(spent):
 
 
 def test_a_long_calm_pays_for_a_short_storm_only(spent):
-    spent.earned += 3600 * 100 * spent.FIRST_SUCCESS  # an hour at 100 calls a second
+    spent.earned += 3600 * 100 * SUCCESS_EARNS  # an hour at 100 calls a second
     assert spent.balance(3600) == pytest.approx(625, rel=0.01)

@@ -1,177 +1,345 @@
 """The circuit breaker's state machine. No I/O, no lock and no clock: it is given `now`.
 
-    closed    -> open       too many failures in a row, or too high a share of recent calls
+    closed    -> open       a run of failures, a silence, or too high a share of recent calls
     open      -> half-open  the open time has passed, and a caller takes a probe
     half-open -> closed     enough probes succeeded
     half-open -> open       a probe failed
 
-Each change of state begins a new `Period`. A result counts only in the period that admitted it.
-The open time grows with each failed probe or quick relapse, and restarts after a healthy spell.
+Each change of state begins a new `Period`, and a result counts only in the period that admitted it.
+The open time grows with each failed probe.
+
+Unless `consecutive` is set, the circuit is automatic: a `Monitor` says when it opens, and limits
+the calls in flight after it closes. A late success that disproves the outage closes it.
 """
 
 import math
-from collections import deque
 from typing import NamedTuple
 
 from .._runtime import EPSILON
-from .._timing.backoff import Ladder
-from .._timing.rolling import RollingSum
-from ..events import BreakerState
+from .._timing.backoff import Exponential, Ladder
+from ..events import BreakerState, BreakerStateChanged, LimitChanged
+from .outage import ANSWERS, Monitor, Outage, Result
+from .period import Period, Permit, Sampler
+from .ramp import Latency
 
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN
+DEFAULT_OPEN_FOR = Exponential(0.1, 2, factor=1.6, jitter=0.3)
+PROBE_TIMEOUT = 30.0
 
-# A breaker that opens again within this time, or twice its last open time, has relapsed.
+# A fixed open time goes on growing if the circuit opens again within this time, or twice its own.
 _HEALTHY_SPELL = 10.0
+# If nobody came to probe for this long, it is not known that the outage went on.
+_UNWATCHED = 30.0
+_WIDESPREAD = 3
+# Retries that get a 500 for this long may all be bad requests, which must not hold up the rest.
+_LONGEST_DOUBT = 8.0
 
 
 class Rules(NamedTuple):
     """The breaker's arguments, checked. A rule that is off holds infinity."""
 
-    consecutive: float
-    failure_rate: float
-    window_calls: int
-    window: float
-    min_calls: int
-    slow_after: float
-    probes: int
-    successes: int
-    probe_timeout: float
-
-
-class Period:
-    """The results in one stretch of one state."""
-
-    __slots__ = ("_failed_at", "_rules", "_timed", "failures", "streak", "successes")
-
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self.clear()
-
-    def clear(self) -> None:
-        self.successes = self.failures = self.streak = 0
-        self._failed_at: deque[int] = deque()  # the ordinals of the failed calls in the window
-        window = self._rules.window
-        self._timed = (RollingSum(window), RollingSum(window)) if window < math.inf else None
-
-    def record(self, now: float, *, failed: bool) -> None:
-        self.failures += failed
-        self.successes += not failed
-        self.streak = self.streak + 1 if failed else 0
-        if self._timed:
-            self._timed[0].add(now, 1)
-            self._timed[1].add(now, failed)
-        elif failed:
-            self._failed_at.append(self.successes + self.failures)
-
-    def window(self, now: float) -> tuple[int, int]:
-        """The calls in the window, and the failures among them."""
-        if self._timed:
-            return round(self._timed[0].add(now)), round(self._timed[1].add(now))
-        calls = self.successes + self.failures
-        while self._failed_at and self._failed_at[0] <= calls - self._rules.window_calls:
-            self._failed_at.popleft()
-        return min(calls, self._rules.window_calls), len(self._failed_at)
-
-    def is_spotless(self) -> bool:
-        """Whether a success needs only to be added to `successes`."""
-        return not (self._failed_at or self.streak or self._timed)
-
-
-class Permit:
-    """A call that the breaker admitted. `period` is None if its result is not to count."""
-
-    __slots__ = ("began", "period", "thread")
-
-    def __init__(self, period: Period | None, began: float, thread: int = 0) -> None:
-        self.period = period
-        self.began = began
-        self.thread = thread
+    consecutive: float | None = None  # None: the circuit is automatic
+    shortest_run: float = 10  # that opens an automatic circuit
+    failure_rate: float = math.inf
+    window_calls: int = 100
+    window: float = math.inf
+    min_calls: int = 20
+    slow_after: float = math.inf
+    probes: int = 1
+    successes: int = 1
+    probe_timeout: float | None = None  # None: it follows the latency
+    fixed_open_time: bool = False  # whether the ladder alone says how long it stays open
 
 
 class Circuit:
     def __init__(self, rules: Rules, open_for: Ladder) -> None:
         self.rules = rules
         self.open_for = open_for
+        self.is_automatic = rules.consecutive is None
         self.state = CLOSED
-        self.period = Period(rules)
+        self.period = Period(rules.window_calls, rules.window)
         self.reopens_at = -math.inf  # infinity if forced open
         self.probes: list[Permit] = []  # in flight, oldest first
-        # (old, new, seconds open) for each change of state that is yet to be reported.
-        self.changes: list[tuple[BreakerState, BreakerState, float | None]] = []
-        self._closed_at = -math.inf
+        self.probes_elsewhere = 0  # in other processes, if the breaker is shared
+        self.changes: list[BreakerStateChanged | LimitChanged] = []  # to be named and reported
+        self.consecutive_failures = 0
+        self.in_flight = 0  # the timed calls of this period
+        self.sampler = Sampler()
+        self._period_after = 0  # the serial number of the last call before this period
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.latency = Latency()
+        self._monitor = Monitor(self.latency, self.rules.shortest_run)
+        self._outage = Outage(math.inf)
+        self._closed_at = self.sampler.timed_at = -math.inf
+        self._clock_after = self.sampler.serial  # earlier calls were timed by another clock
+
+    def forget_times(self) -> None:
+        """Prepare for another clock. Only a circuit that was forced open stays open."""
+        self._start_afresh()
+        if self.state is not CLOSED and self.reopens_at < math.inf:
+            self.reset()
+            self.changes.clear()
+        if not self.period.is_clean():  # in place, as calls in flight hold the period
+            self.period.clear()
+            self.consecutive_failures = 0
+
+    def forget_calls(self) -> None:
+        """The calls in flight will never end, as they belong to another process."""
+        self.probes.clear()
+        self.in_flight = 0
+        self._monitor.silence.end()
 
     def state_at(self, now: float) -> BreakerState:
         due = self.state is OPEN and self.reopens_at - now <= EPSILON
         return HALF_OPEN if due else self.state
 
-    def wait(self, now: float) -> float:
-        """Seconds until a call can be admitted; infinity if that depends on a probe or a reset."""
-        state = self.state_at(now)
-        if state is OPEN:
-            return self.reopens_at - now
-        while self.probes and self.probe_expires_in(now) <= EPSILON:
-            del self.probes[0]  # its place is free, but its result still counts
-        return math.inf if len(self.probes) >= self.rules.probes else 0.0
+    @property
+    def limit(self) -> float:
+        """The most calls in flight while it is closed."""
+        return self._monitor.ramp.limit
 
-    def probe_expires_in(self, now: float) -> float:
-        return self.probes[0].began + self.rules.probe_timeout - now if self.probes else math.inf
+    @property
+    def is_free(self) -> bool:
+        """Whether it is closed, with no limit."""
+        return self.state is CLOSED and self._monitor.ramp.limit == math.inf
+
+    @property
+    def is_widespread(self) -> bool:
+        """Whether so many different calls have failed that their requests cannot be the cause."""
+        return self.state is not CLOSED and self._monitor.struck >= _WIDESPREAD
+
+    def outage_age(self, now: float) -> float:
+        return 0.0 if self.state is CLOSED else max(0.0, now - self._outage.since)
+
+    def window(self, now: float) -> tuple[int, int]:
+        """The calls in the window, and the failures among them."""
+        self._catch_up()
+        return self.period.window(now)
+
+    def counts(self, permit: Permit) -> bool:
+        return permit.period is self.period
+
+    # Admission.
+
+    def delay(self, now: float) -> float:
+        """Seconds until a call can be admitted; infinity if that depends on another call.
+
+        The time that has passed may change the state here.
+        """
+        if self.state is CLOSED:
+            self._catch_up()
+            if (outage := self._monitor.check_silence(now)) is None:
+                return 0.0 if self.limit == math.inf or self._has_room(now) else math.inf
+            self._trip(now, outage, "silence")
+        if self.state_at(now) is OPEN:
+            return self.reopens_at - now
+        while self.probes and self.recheck_in(now) <= EPSILON:
+            if self._failure_shows_in() < self.probe_timeout:
+                self.close(now)
+                return self.delay(now)
+            del self.probes[0]  # its place is free, but its result may still count
+        return math.inf if len(self.probes) + self.probes_elsewhere >= self.rules.probes else 0.0
+
+    def recheck_in(self, now: float) -> float:
+        """Seconds until an infinite `delay` may end, though no call does."""
+        if self.probes:
+            return self.probes[0].began + min(self.probe_timeout, self._failure_shows_in()) - now
+        if self.state is CLOSED and self.limit < math.inf:
+            # Calls that never end must not hold every place.
+            return self.sampler.timed_at + max(1.0, 2 * self.latency.recent) - now
+        return math.inf
+
+    @property
+    def probe_timeout(self) -> float:
+        if self.rules.probe_timeout is not None:
+            return self.rules.probe_timeout
+        monitor = self._monitor
+        return min(PROBE_TIMEOUT, max(monitor.overdue_after, monitor.probe_gap(self._outage)))
 
     def admit(self, now: float, thread: int = 0) -> Permit:
-        """Admit a call. `wait` must be 0."""
+        """Admit a call, and time it. `delay` must be 0, or the circuit closed."""
         if self.state is OPEN:
+            if now - self.reopens_at > _UNWATCHED:
+                self._outage = self._outage._replace(since=now)
             self._change(HALF_OPEN)
+        is_closed = self.state is CLOSED
+        may_skip = is_closed and self.limit == self.rules.slow_after == math.inf
         permit = Permit(self.period, now, thread)
-        if self.state is HALF_OPEN:
+        permit.serial = self.sampler.admit_timed(now, may_skip=may_skip)
+        permit.concurrency = self.in_flight = self.in_flight + 1
+        if not is_closed:
             self.probes.append(permit)
+        elif self.is_automatic:
+            self._monitor.admit(now, permit.serial)
         return permit
 
-    def record(self, now: float, permit: Permit, failed: bool | None) -> None:
-        """Record a call's result. `failed` is None if it showed nothing."""
-        if permit in self.probes:
+    def follow(self, now: float) -> Permit:
+        """A permit for the rest of a call that has been answered, such as a stream's body."""
+        permit = Permit(self.period if self.state is CLOSED else None, now)
+        permit.serial, permit.is_answered = self.sampler.serial, True
+        return permit
+
+    def _has_room(self, now: float) -> bool:
+        limit = self.limit
+        has_room = self._monitor.ramp.has_room(now, self.in_flight)
+        self._report_limit(limit)
+        return has_room or self.recheck_in(now) <= EPSILON
+
+    def _failure_shows_in(self) -> float:
+        """Where failures are quick and successes slow, a probe that lasts this long has passed."""
+        seconds, rules = max(0.5, 3 * self._outage.fails_in), self.rules
+        is_free = rules.probe_timeout is None and rules.successes == 1
+        return seconds if is_free and seconds < self.latency.recent / 2 else math.inf
+
+    # Results.
+
+    def permit_of(self, began: float, ticket: Permit | int) -> Permit:
+        """The permit for a ticket, which is a number if the sampler admitted the call."""
+        if isinstance(ticket, Permit):
+            return ticket
+        permit = Permit(self.period if ticket > self._period_after else None, began)
+        permit.serial = ticket
+        return permit
+
+    def record(self, now: float, permit: Permit, result: Result, *, is_retry: bool = False) -> None:
+        self._catch_up()
+        counts, is_probe = self.counts(permit), permit in self.probes
+        if is_probe:
             self.probes.remove(permit)
-        if failed is None or permit.period is not self.period:
+        if counts and permit.is_timed:
+            self.in_flight -= 1
+        if permit.serial <= self._clock_after or permit.is_answered:
+            permit.began, permit.concurrency = now, 0
+        result = self._weigh_duration(permit, now - permit.began, result)
+        if result is Result.NOTHING or (permit.is_answered and result in ANSWERS):
             return
-        rules, period = self.rules, self.period
-        failed = failed or now - permit.began > rules.slow_after
-        period.record(now, failed=failed)
-        if self.state is HALF_OPEN:
-            if failed:
-                self._trip(now)
-            elif period.successes >= rules.successes:
-                self.close(now)
-            return
+        self._monitor.count_struck(permit, result, is_retry=is_retry)
+        if not counts:
+            if result in ANSWERS and self.state is not CLOSED:
+                self._record_late_success(now, permit)
+        elif self.state is CLOSED:
+            self._record_call(now, permit, result, is_retry=is_retry)
+        elif is_probe or result in ANSWERS or self.rules.fixed_open_time:
+            self._record_probe(now, now - permit.began, result, is_retry=is_retry)
+
+    def _weigh_duration(self, permit: Permit, took: float, result: Result) -> Result:
+        if result is Result.SUCCESS and permit.is_timed:
+            self.latency.add(took, permit.concurrency)
+        if result in ANSWERS:
+            return Result.FAILURE if took > self.rules.slow_after else result
+        if result is Result.TIMEOUT and took < 0.01:  # it held nobody up
+            return Result.FAILURE
+        if result is Result.CUT_SHORT and took > self.latency.far_longer(least=0.1, unknown=0.99):
+            return Result.TIMEOUT
+        if result is Result.CUT_SHORT or result is Result.NOTHING:
+            if took < self._monitor.overdue_after:
+                self._monitor.silence.withdraw(permit.serial)
+            return Result.NOTHING
+        return result
+
+    def _record_call(self, now: float, permit: Permit, result: Result, *, is_retry: bool) -> None:
+        rules, period, monitor = self.rules, self.period, self._monitor
+        self._count(now, result)
         calls, failures = period.window(now)
-        too_many = calls >= rules.min_calls and failures / calls >= rules.failure_rate
-        if too_many or period.streak >= rules.consecutive:
-            if now - self._closed_at > max(_HEALTHY_SPELL, 2 * self.open_for.latest):
-                self.open_for.rung = 0
-            self._trip(now)
+        if rules.consecutive is None:
+            limit = self.limit
+            outage = monitor.record(now, permit, result, self.in_flight + 1, is_retry=is_retry)
+            if self.limit < limit - 1:
+                self.sampler.stop()
+                self._report_limit(limit)
+        else:
+            outage = Outage(now) if period.streak >= rules.consecutive else None
+        if outage is not None:
+            self._trip(now, outage, "failures" if outage.timeout == math.inf else "timeouts")
+        elif calls >= rules.min_calls and failures / calls >= rules.failure_rate:
+            self._trip(now, Outage(now), "failure_rate")
+        else:
+            is_clean = period.is_clean() and not monitor.run.length
+            self.sampler.clean_after = self._period_after if is_clean else math.inf
+
+    def _record_probe(self, now: float, took: float, result: Result, *, is_retry: bool) -> None:
+        self._count(now, result)
+        is_in_doubt = is_retry and result is Result.REQUEST_FAILURE
+        if is_in_doubt and self.outage_age(now) > _LONGEST_DOUBT and not self.rules.fixed_open_time:
+            self._monitor.run.length = 0
+            self.close(now, ramp=False)
+        elif result not in ANSWERS:
+            timeout = took if result is Result.TIMEOUT else math.inf
+            self._trip(now, self._outage._replace(timeout=timeout, fails_in=took), "probe", took)
+        elif self.period.successes >= self.rules.successes:
+            self.close(now, ramp=not self._outage.was_hiccup(now - took))
+
+    def _record_late_success(self, now: float, permit: Permit) -> None:
+        rules = self.rules
+        if permit.serial < self._outage.first_call:
+            self._outage = self._outage._replace(served_meanwhile=True)
+        elif self.reopens_at < math.inf and rules.successes == 1 and not rules.fixed_open_time:
+            self.close(now, ramp=False)  # it began amid the failures, so they were no outage
+
+    def _count(self, now: float, result: Result) -> None:
+        self.period.record(now, failed=result not in ANSWERS)
+        if result in ANSWERS:
+            self.consecutive_failures = 0
+            self.sampler.note_success()
+        else:
+            self.consecutive_failures += 1
+
+    def _catch_up(self) -> None:
+        if successes := self.sampler.take_successes():
+            self.period.successes += successes
+            self._monitor.run.end(successes)
+            self._monitor.silence.end()
+            self._monitor.struck = 0
+
+    # Changes of state.
 
     def open(self, now: float, seconds: float) -> None:
+        """Open for a reason from outside: an operator, or the rest of a fleet."""
+        if self.state is CLOSED:
+            self._outage = Outage(now)
         self.reopens_at = now + seconds
         self._change(OPEN, seconds if seconds < math.inf else None)
 
-    def close(self, now: float) -> None:
-        self._closed_at = now
-        self.reopens_at = -math.inf
+    def close(self, now: float, *, ramp: bool = True) -> None:
+        ramp = ramp and self.is_automatic and self.state is not CLOSED
+        self._closed_at, self.reopens_at = now, -math.inf
+        self.consecutive_failures = 0
         self._change(CLOSED)
+        limit = self.limit
+        self._monitor.resume(now, self._outage if ramp else None)
+        self._report_limit(limit)
 
     def reset(self) -> None:
-        self.close(-math.inf)
+        self.close(-math.inf, ramp=False)
+        limit, self._monitor = self.limit, Monitor(self.latency, self.rules.shortest_run)
+        self._report_limit(limit)
 
-    def forget_times(self) -> None:
-        """Prepare for another clock, while closed or forced open."""
-        self._closed_at = -math.inf
-        # In place, as calls in flight hold the period. A clean count refers to no time.
-        if not self.period.is_spotless():
-            self.period.clear()
+    def _trip(self, now: float, outage: Outage, reason: str, probed_for: float = 0) -> None:
+        is_fixed, ladder = self.rules.fixed_open_time, self.open_for
+        relapsed = is_fixed and now - self._closed_at <= max(_HEALTHY_SPELL, 2 * ladder.latest)
+        if self.state is CLOSED and not relapsed:
+            ladder.rung = 0
+        seconds = ladder.climb()
+        if not is_fixed:
+            seconds = max(seconds - probed_for, self._monitor.probe_gap(outage))
+        self._outage, self.reopens_at = outage, now + seconds
+        self._change(OPEN, seconds, reason)
 
-    def _trip(self, now: float) -> None:
-        self.open(now, self.open_for.climb())
-
-    def _change(self, state: BreakerState, open_for: float | None = None) -> None:
+    def _change(
+        self, state: BreakerState, open_for: float | None = None, reason: str | None = None
+    ) -> None:
+        self.sampler.stop()
+        self._catch_up()
         if state is not self.state:
-            self.changes.append((self.state, state, open_for))
+            self.changes.append(BreakerStateChanged(None, self.state, state, open_for, reason))
         self.state = state
-        self.period = Period(self.rules)
+        self.period = Period(self.rules.window_calls, self.rules.window)
         self.probes = []
+        self.in_flight, self._period_after = 0, self.sampler.serial
+
+    def _report_limit(self, old: float) -> None:
+        """Report a ramp's start or end. Its steps, one for each call, are too many to report."""
+        if self.limit != old:
+            self.changes.append(LimitChanged(None, "breaker", old, self.limit))

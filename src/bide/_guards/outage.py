@@ -145,6 +145,7 @@ class Monitor:
         self.ramp = Ramp(latency)
         self.run = FailureRun(shortest_run)
         self.silence = Silence()
+        self.struck = 0  # the different calls that have failed since the last answer
         self._latency = latency
         self._interval = CallInterval()
         self._concurrency = 1.0  # when the run began
@@ -162,6 +163,12 @@ class Monitor:
     def admit(self, now: float, serial: int) -> None:
         self._newest_call = serial
         self.silence.send(now, serial)
+
+    def count_struck(self, permit: Permit, result: Result, *, is_retry: bool) -> None:
+        if result in ANSWERS:
+            self.struck = 0
+        elif not is_retry and result is not Result.REQUEST_FAILURE:
+            self.struck += result is Result.FAILURE or permit.serial > self._newest_success
 
     def check_silence(self, now: float) -> Outage | None:
         seconds = self.silence.length(now)

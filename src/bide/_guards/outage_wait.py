@@ -5,7 +5,8 @@ would tie up a service.
 """
 
 from .._errors import CircuitOpenError
-from .protocol import InnerCaller
+from .circuit import Circuit
+from .protocol import InnerCaller, InnerOutcome
 
 # What each call may wait, however old the outage is.
 _EACH_CALL = 1.0
@@ -24,3 +25,10 @@ def outage_wait_left(caller: InnerCaller, waited: float, age: float, *, is_crowd
         return _EACH_CALL - waited
     patience = _ASYNC_PATIENCE if caller.is_async else _BLOCKING_PATIENCE
     return max(_EACH_CALL - waited, patience - age)
+
+
+def spare_attempt(circuit: Circuit, now: float, outcome: InnerOutcome) -> None:
+    """Under `bide.map`, let a failure that an outage explains use none of an unset `attempts`."""
+    batch = outcome.caller.situation.batch
+    if batch is not None and circuit.is_widespread and circuit.outage_age(now) < batch.max_wait:
+        outcome.weight = 0.0

@@ -52,7 +52,7 @@ class Period:
 class Permit:
     """A call that the circuit admitted. `period` is None if its result is not to count."""
 
-    __slots__ = ("began", "concurrency", "period", "serial", "thread")
+    __slots__ = ("began", "concurrency", "is_answered", "period", "serial", "thread")
 
     def __init__(self, period: Period | None, began: float, thread: int = 0) -> None:
         self.period = period
@@ -60,6 +60,7 @@ class Permit:
         self.thread = thread
         self.serial = 0
         self.concurrency = 0  # the timed calls in flight, with this one
+        self.is_answered = False  # whether its success has been counted, though it may yet fail
 
     @property
     def is_timed(self) -> bool:
@@ -69,66 +70,55 @@ class Permit:
 class Sampler:
     """Numbers the calls, and lets most of a fast and healthy stream pass with no lock or clock.
 
-    Such a call's ticket is its serial number, and its success is one addition. Without the GIL,
-    two additions may count as one, which is harmless while nothing fails. A call is timed if none
-    has been for a millisecond, or if calls pile up.
+    A call is timed if none has been for a millisecond, or if calls pile up. The breaker admits and
+    counts the others itself, since a method call would double their cost:
+
+    - It may take the next `serial` as a ticket, up to `untimed_until`, while no more than `backlog`
+      calls lack a success.
+    - The success of a ticket above `clean_after` needs only to be added to `successes`.
+
+    Without the GIL two additions may count as one, which is harmless while nothing fails.
     """
 
     __slots__ = (
-        "_backlog",
-        "_successes",
         "_taken",
         "_timed_serial",
-        "_untimed_until",
+        "backlog",
         "clean_after",
+        "is_skipping",
         "serial",
+        "successes",
         "timed_at",
+        "untimed_until",
     )
 
     _INTERVAL = 0.001
-    _MOST_UNTIMED = 127
+    _MOST_UNTIMED = 511
 
     def __init__(self) -> None:
-        self.serial = self._timed_serial = self._untimed_until = 0
+        self.serial = self._timed_serial = self.successes = self._taken = self.backlog = 0
         self.timed_at = -math.inf
-        self.clean_after = math.inf  # a later call's success needs only to be counted
-        self._successes = self._taken = self._backlog = 0
-
-    def admit(self) -> int | None:
-        """Admit a call untimed, if it may be."""
-        serial = self.serial + 1
-        if serial > self._untimed_until or serial - self._successes > self._backlog:
-            return None
-        self.serial = serial
-        return serial
-
-    def succeed(self, serial: int) -> bool:
-        """Count an untimed call's success, or return False if the circuit must hear of it."""
-        if serial <= self.clean_after:
-            return False
-        self._successes += 1
-        return True
-
-    # The rest needs the lock.
+        self.stop()
 
     def admit_timed(self, now: float, *, may_skip: bool) -> int:
         serial = self.serial = self.serial + 1
         if may_skip:
             calls, seconds = serial - self._timed_serial, max(now - self.timed_at, EPSILON)
             untimed = min(calls * self._INTERVAL / seconds, 2 * calls, self._MOST_UNTIMED)
-            self._untimed_until, self._backlog = serial + int(untimed), serial - self._successes
+            self.untimed_until, self.backlog = serial + int(untimed), serial - self.successes
+            self.is_skipping = True
         self.timed_at, self._timed_serial = now, serial
         return serial
 
     def note_success(self) -> None:
         """Note a success that the circuit has heard of."""
-        self._successes += 1
+        self.successes += 1
         self._taken += 1
 
     def take_successes(self) -> int:
         """The successes that the circuit has not yet heard of."""
-        taken, self._taken = self._taken, self._successes
+        taken, self._taken = self._taken, self.successes
         return max(0, self._taken - taken)
 
     def stop(self) -> None:
-        self._untimed_until, self.clean_after = 0, math.inf
+        self.is_skipping, self.untimed_until, self.clean_after = False, 0, math.inf

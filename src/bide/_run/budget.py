@@ -1,13 +1,18 @@
 """The retry budget."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from .._args import Duration, duration, label, number
+from .._args import UNSET, Duration, Unset, duration, label, number
+from .._errors import TryAgain
 from .._facade import Facade, Frozen
-from .._guards.protocol import InnerCaller, InnerOutcome
+from .._guards.protocol import InnerOutcome
 from .._runtime import EPSILON, Clock, current_clock
 from .._runtime.lock import LOCK
-from .ledger import Allowance
+from .ledger import RETRY_EARNS, SUCCESS_EARNS, Allowance, Earnings
+
+if TYPE_CHECKING:
+    from .call import Call
 
 
 @dataclass(frozen=True)
@@ -15,8 +20,8 @@ class BudgetStatistics:
     """A retry budget at one instant.
 
     Attributes:
-        calls: The calls begun in the window.
-        retries: The retries and hedges paid for in the window.
+        calls: The calls begun in the window, or in all if the budget is earned.
+        retries: The retries and hedges paid for in that time.
         available: How many more could be paid for now.
     """
 
@@ -30,78 +35,131 @@ class Budget:
 
     # How long after its backoff a retry may wait to be paid for.
     patience = 0.0
-
-    def __init__(self, ratio: float, min_per_second: float, window: Duration) -> None:
-        self._ratio = number("ratio", ratio)
-        self._window = duration("window", window, positive=True)
-        self._reserve = number("min_per_second", min_per_second) * self._window
-        self._clock: Clock | None = None
+    _ledger: Allowance | Earnings
+    _clock: Clock | None = None
 
     def _now(self) -> float:
         clock = current_clock()
         if clock is not self._clock:
             self._clock = clock
-            self._ledger = Allowance(self._ratio, self._reserve, self._window)
+            self._ledger.restart()
         return clock()
+
+    def count_call(self) -> None:
+        raise NotImplementedError
+
+    def count_success(self, *, is_retry: bool) -> None:
+        pass
+
+    def charges(self, call: "Call", outcome: InnerOutcome) -> bool:
+        """Whether the retry after `outcome` must be paid for. One that a limiter paces is free."""
+        return "limiter" not in outcome.failed_at
+
+    def try_spend(self, call: "Call") -> float | None:
+        """Pay for a retry or a hedge. Return the price, or None if it cannot be paid."""
+        with LOCK:
+            return self._ledger.try_spend(self._now(), call.started, call.number)
+
+    def refund(self, price: float) -> None:
+        """Take back the price of a retry that was never made."""
+        with LOCK:
+            self._ledger.refund(self._now(), price)
+
+    def statistics(self) -> BudgetStatistics:
+        with LOCK:
+            now = self._now()
+            available = int(max(0.0, self._ledger.balance(now) + EPSILON))
+            return BudgetStatistics(*self._ledger.counts(now), available)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_clock": None}  # a copy may be on another host
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+class FixedBudget(Budget):
+    _ledger: Allowance
+
+    def __init__(self, ratio: float, min_per_second: float, window: Duration) -> None:
+        ratio, window = number("ratio", ratio), duration("window", window, positive=True)
+        self._ledger = Allowance(ratio, number("min_per_second", min_per_second) * window, window)
 
     def count_call(self) -> None:
         with LOCK:
             now = self._now()
             self._ledger.calls.add(now, 1)
 
+    def describe(self) -> str:
+        ledger = self._ledger
+        return f"{ledger.ratio:.0%} of calls plus {ledger.reserve:g} in {ledger.window:g} s"
+
+
+class EarnedBudget(Budget):
+    """A success takes no lock. Without the GIL two may be counted as one, which is harmless."""
+
+    patience = 1.0
+    _ledger: Earnings
+
+    def __init__(self) -> None:
+        self._ledger = Earnings()
+
+    def count_call(self) -> None:
+        ledger = self._ledger
+        ledger.calls += 1
+        if ledger.calls & 1023 == 1:  # so that savings fade from about when they were earned
+            with LOCK:
+                ledger.balance(self._now())
+
     def count_success(self, *, is_retry: bool) -> None:
-        pass
+        self._ledger.earned += RETRY_EARNS if is_retry else SUCCESS_EARNS
 
-    def charges(self, caller: InnerCaller, outcome: InnerOutcome) -> bool:
-        """Whether the retry after `outcome` must be paid for. One that a limiter paces is free."""
-        return "limiter" not in outcome.failed_at
+    def charges(self, call: "Call", outcome: InnerOutcome) -> bool:
+        """A retry is free if it adds no load to a failing dependency.
 
-    def try_spend(self, caller: InnerCaller) -> float | None:
-        """Pay for a retry or a hedge. Return the price, or None if it cannot be paid."""
-        with LOCK:
-            now = self._now()
-            return self._ledger.try_spend(now, now, caller.number)
-
-    def refund(self, price: float) -> None:
-        """Take back the price of a retry that was never made."""
-        with LOCK:
-            now = self._now()
-            self._ledger.refund(now, price)
-
-    def statistics(self) -> BudgetStatistics:
-        with LOCK:
-            now, ledger = self._now(), self._ledger
-            available = int(max(0.0, ledger.balance(now) + EPSILON))
-            return BudgetStatistics(
-                round(ledger.calls.add(now)), round(ledger.retries.add(now)), available
-            )
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_clock": None}  # a copy starts afresh, as it may be on another host
+        A batch that gave up on an item would only send the next one.
+        """
+        if call.situation.batch is not None or "limiter" in outcome.failed_at:
+            return False
+        if call.has_advanced:
+            return False
+        if call.lineup is None or (breaker := call.lineup.breaker) is None:
+            return not (outcome.is_throttling or isinstance(outcome.error, TryAgain))
+        return "breaker" in outcome.failed_at and breaker.gauges()["state"] == "closed"
 
     def describe(self) -> str:
-        return f"{self._ratio:.0%} of calls plus {self._reserve:g} in {self._window:g} s"
+        return "earned by successes"
 
 
 class RetryBudget(Frozen, Facade[Budget]):
-    """Caps retries and hedges at a share of recent calls, across all policies that hold it.
+    """Caps retries and hedges, across all policies that hold it.
+
+    By default they are paid for by successes, above all by retries that succeeded. With any of the
+    first three arguments, the budget is a fixed allowance instead.
 
     Args:
-        ratio: The retries allowed for each call.
-        min_per_second: The retries allowed on top of that, so that a quiet client can retry.
-        window: How long calls and retries are remembered.
+        ratio: The retries allowed for each call; 0.3 if unset.
+        min_per_second: The retries allowed on top of that, for a quiet client; 10 if unset.
+        window: How long calls and retries are remembered; 10 s if unset.
         name: The name in its `repr`.
     """
 
     def __init__(
         self,
-        ratio: float = 0.3,
+        ratio: float | Unset = UNSET,
         *,
-        min_per_second: float = 10,
-        window: Duration = 10,
+        min_per_second: float | Unset = UNSET,
+        window: Duration | Unset = UNSET,
         name: str | None = None,
     ) -> None:
-        self._inner = Budget(ratio, min_per_second, window)
+        if ratio is UNSET and min_per_second is UNSET and window is UNSET:
+            self._inner = EarnedBudget()
+        else:
+            self._inner = FixedBudget(
+                0.3 if ratio is UNSET else ratio,
+                10 if min_per_second is UNSET else min_per_second,
+                10 if window is UNSET else window,
+            )
         self._name = label(name)
 
     @property

@@ -196,7 +196,7 @@ class Call(InnerCaller):
         self, outcome: InnerOutcome, error: Exception, hint: float | None
     ) -> Reason | None:
         """Plan the retry, or return why there is none."""
-        plan, now = self.plan, read_clock()
+        plan, now, error = self.plan, read_clock(), cast(Exception, outcome.error)
         if plan.stop is not None and plan.stop.is_set():
             return "stop"
         weight = 1.0
@@ -215,7 +215,8 @@ class Call(InnerCaller):
         decision = scheduler.decide(now, self._used, hint, waits, skip_backoff=is_prompt)
         if isinstance(decision, str):
             return self.overall_limit() if decision == "total_timeout" else decision
-        if plan.budget is not None and (budget := inner_of(plan.budget)).charges(self, outcome):
+        budget = None if plan.budget is None else inner_of(plan.budget)
+        if budget and not self.operation.is_local(error) and budget.charges(self, outcome):
             self._price = budget.try_spend(self)
             if self._price is None and not budget.patience:
                 return "budget"
@@ -261,6 +262,8 @@ class Call(InnerCaller):
         if reason or (not self.is_plain and (self._price is None or self.seconds_left() <= 0)):
             late = "budget" if self._price is None else self.overall_limit()
             raise self.give_up(cast(Reason, reason or late), self.number)
+        if self.route is not None and plan.lineup is not None:  # a reply may have named its quota
+            self.lineup = plan.lineup.for_route(self)
         self.number += 1
 
     async def _sleep(self) -> None:

@@ -23,9 +23,8 @@ def policy(*, on: On, throttled: On | None = None, **overrides: Any) -> Policy:
     """
     name = overrides.get("name")
     slow_down = matcher(is_throttling if throttled is None else throttled, "throttled")
-    defaults: dict[str, Any] = {"budget": RetryBudget(name=name)}
-    if overrides.get("pool") is None:  # else each target has its own health and limiter
-        defaults["breaker"] = CircuitBreaker(name)
+    defaults: dict[str, Any] = {"breaker": CircuitBreaker(name), "budget": RetryBudget(name=name)}
+    if overrides.get("pool") is None:  # else each target has its own limiter
         defaults["limiter"] = AdaptiveTokenBucket(on=slow_down, name=name)
     made = retrying(on=(*matcher(on), *slow_down), **defaults | overrides)
     inner_of(made).add_throttled(slow_down)

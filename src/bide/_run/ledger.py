@@ -5,6 +5,8 @@ import math
 from .._runtime import EPSILON
 from .._timing.rolling import RollingSum
 
+SUCCESS_EARNS, RETRY_EARNS = 0.3, 7 / 3
+
 
 class Earnings:
     """Retries that successes have paid for.
@@ -27,7 +29,6 @@ class Earnings:
         "retries",
     )
 
-    FIRST_SUCCESS, RETRY_SUCCESS = 0.3, 7 / 3
     _OPENING_BALANCE = 10.0
     _NEVER_FADES, _FADES_IN = 25.0, 20.0
     # Kept for first retries, which are likelier to succeed than those of a request that is bad.
@@ -39,8 +40,15 @@ class Earnings:
         self.calls = self.retries = 0
         self.earned = self._banked = 0.0  # `earned` and `calls` are added to without a lock
         self._balance = self._OPENING_BALANCE
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all times, as the clock has changed."""
         self._updated_at: float | None = None
         self._short_since = self._short_at = -math.inf
+
+    def counts(self, now: float) -> tuple[int, int]:
+        return self.calls, self.retries
 
     def balance(self, now: float) -> float:
         income = max(0.0, self.earned - self._banked)
@@ -78,14 +86,20 @@ class Earnings:
 class Allowance:
     """A share of the calls in a window, and a number of retries on top."""
 
-    __slots__ = ("_ratio", "_reserve", "calls", "retries")
+    __slots__ = ("calls", "ratio", "reserve", "retries", "window")
 
     def __init__(self, ratio: float, reserve: float, window: float) -> None:
-        self._ratio, self._reserve = ratio, reserve
-        self.calls, self.retries = RollingSum(window), RollingSum(window)
+        self.ratio, self.reserve, self.window = ratio, reserve, window
+        self.restart()
+
+    def restart(self) -> None:
+        self.calls, self.retries = RollingSum(self.window), RollingSum(self.window)
+
+    def counts(self, now: float) -> tuple[int, int]:
+        return round(self.calls.add(now)), round(self.retries.add(now))
 
     def balance(self, now: float) -> float:
-        return self._reserve + self._ratio * self.calls.add(now) - self.retries.add(now)
+        return self.reserve + self.ratio * self.calls.add(now) - self.retries.add(now)
 
     def try_spend(self, now: float, started_at: float, attempt: int) -> float | None:
         if self.balance(now) + EPSILON < 1:
