@@ -1,18 +1,26 @@
+"""The adaptive limiter, against servers that give no quota headers."""
+
 import contextlib
 import itertools
 import math
+import random
 
 import anyio
 import pytest
 
 import bide
-from bide._guards.adaptive_bucket import RateLearner
-from bide._guards.adaptive_bulkhead import LimitLearner
-from bide.events import LimitChanged
+from bide.events import LimitChanged, LimiterPaused, LimiterResumed
 
-
-class Throttled(Exception):
-    retry_after = None
+from ..core.support import (
+    Service,
+    Stopwatch,
+    Throttled,
+    async_forms,
+    every_form,
+    later,
+    outcome_of,
+    together,
+)
 
 
 async def call(guard, error=None, seconds=0.01):
@@ -23,295 +31,323 @@ async def call(guard, error=None, seconds=0.01):
                 raise error
 
 
-async def together(count, *args, **kwargs):
+async def at_once(count, *args, **kwargs):
     async with anyio.create_task_group() as group:
         for _ in range(count):
             group.start_soon(lambda: call(*args, **kwargs))
 
 
-async def test_bucket_is_unlimited_until_throttled(events):
-    bucket = bide.AdaptiveTokenBucket(on=Throttled)
-    began = anyio.current_time()
-    await together(200, bucket, ValueError)
-    assert anyio.current_time() - began == pytest.approx(0.01)
-    assert (bucket.rate, bucket.statistics().tokens) == (math.inf, math.inf)
-    assert "unlimited" in repr(bucket)
-    await call(bucket, Throttled)
-    assert bucket.rate <= 200
-    assert events[-1] == LimitChanged(None, "limiter", math.inf, bucket.rate)
+async def in_turn(count, *args, **kwargs):
+    for _ in range(count):
+        await call(*args, **kwargs)
 
 
-async def test_bucket_guesses_from_what_got_through_less_refunds():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled)
-    async with bucket.take(4000) as charge:
-        charge.settle(500)
-    await call(bucket, Throttled)
-    assert bucket.rate == 500
+def default_policy(**overrides):
+    return bide.policy(on=ConnectionError, throttled=Throttled, **overrides)
 
 
-async def test_bucket_cuts_once_for_calls_that_were_in_flight_together():
-    once, many = (bide.AdaptiveTokenBucket(on=Throttled, start_rate=50, burst=20) for _ in "ab")
-    await together(20, many, Throttled)
-    await together(19, once)
-    await call(once, Throttled)
-    assert 25 < many.rate == once.rate < 50
+class Server:
+    """Refuses a call for which `wait(seconds since the start)` is not 0."""
 
+    def __init__(self, wait, *, hints=False):
+        self.wait, self.hints, self.elapsed, self.refused = wait, hints, Stopwatch(), 0
 
-async def test_bucket_grows_only_under_demand_and_within_bounds():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10, min_rate=2, max_rate=80)
-    for _ in range(50):
-        await call(bucket, seconds=0.2)
-    assert bucket.rate == 10
-    await together(100, bucket)
-    assert bucket.rate == 80
-    for _ in range(30):
-        await call(bucket, Throttled)
-    assert bucket.rate == 2
+    def blocking(self, job=None):
+        if wait := self.wait(self.elapsed()):
+            self.refused += 1
+            raise Throttled(math.ceil(wait) if self.hints else None)
+        return "ok"
 
-
-async def test_bucket_does_not_grow_while_calls_fail():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10)
-    await together(50, bucket, ValueError)
-    assert bucket.rate == 10
-
-
-async def test_bucket_recovers_quickly_after_everything_was_throttled():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled, start_rate=100, max_rate=100)
-    for _ in range(25):
-        await call(bucket, Throttled)
-    assert bucket.rate == pytest.approx(0.1)
-    began = anyio.current_time()
-    await together(100, bucket)
-    assert bucket.rate == 100
-    assert anyio.current_time() - began < 40
-
-
-async def test_an_unlimited_bucket_can_be_paused_and_given_a_rate():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled)
-    bucket.pause(3)
-    assert not bucket.try_acquire()
-    began = anyio.current_time()
-    await together(10, bucket, seconds=0)
-    assert anyio.current_time() - began == pytest.approx(3)
-    bucket.set_rate(120, per=60)
-    assert bucket.rate == 2
-    began = anyio.current_time()
-    for _ in range(5):
-        await bucket.acquire()
-    assert anyio.current_time() - began == pytest.approx(2.5, abs=0.5)
-
-
-async def test_a_hint_pauses_the_adaptive_bucket():
-    bucket, error = bide.AdaptiveTokenBucket(on=Throttled), Throttled()
-    error.retry_after = 5
-    await call(bucket, error)
-    assert bucket.statistics().paused_for == pytest.approx(5)
-
-
-async def test_bulkhead_cuts_once_per_episode_down_to_its_least(events):
-    bulkhead = bide.AdaptiveBulkhead(on=Throttled, start=20, min_limit=3, name="db")
-    await together(20, bulkhead, Throttled)
-    assert events == [LimitChanged("db", "bulkhead", 20, 15)]
-    for _ in range(20):
+    async def __call__(self, job=None):
         await anyio.sleep(0.01)
-        await call(bulkhead, Throttled)
-    assert bulkhead.statistics() == bide.BulkheadStatistics(3, 0, 0)
+        self.blocking()
+        await anyio.sleep(0.05)
+        return "ok"
 
 
-async def test_bulkhead_is_not_moved_by_light_load_or_other_errors():
-    bulkhead = bide.AdaptiveBulkhead(on=Throttled)
-    for seconds in itertools.islice(itertools.cycle([0.01, 1]), 200):
-        await call(bulkhead, seconds=seconds)
-    await together(200, bulkhead, ValueError)
-    assert bulkhead.limit == 20
+def window(limit, per):
+    used = {}
+
+    def wait(time):
+        used[time // per] = count = used.get(time // per, 0) + 1
+        return per - time % per if count > limit else 0
+
+    return wait
 
 
-async def test_bulkhead_grows_to_its_most_while_latency_holds():
-    bulkhead = bide.AdaptiveBulkhead(max_limit=40)
-    await together(800, bulkhead)
-    assert bulkhead.limit == 40
+def bucket(rate, burst=5):
+    whole_at = 0
+
+    def wait(time):
+        nonlocal whole_at
+        if (early := whole_at - time - (burst - 1) / rate) > 0:
+            return early
+        whole_at = max(whole_at, time) + 1 / rate
+        return 0
+
+    return wait
 
 
-async def test_an_attempt_timeout_is_overload():
-    bulkhead = bide.AdaptiveBulkhead()
-    with pytest.raises(bide.AttemptTimeoutError):
-        await bide.retrying(on=(), attempt_timeout=1, bulkhead=bulkhead).call(anyio.sleep, 2)
-    assert bulkhead.limit < 20
+def shut_until(end):
+    return lambda time: max(0, end - time)
 
 
-async def test_keyed_keeps_guards_that_have_learned_something():
-    buckets = bide.Keyed(lambda _: bide.AdaptiveTokenBucket(on=Throttled), max_keys=2)
-    bulkheads = bide.Keyed(lambda _: bide.AdaptiveBulkhead(on=Throttled), max_keys=2)
-    for keyed in (buckets, bulkheads):
-        await call(keyed["learned"], Throttled)
-        for key in range(5):
-            await call(keyed[key])
-        assert "learned" in keyed
+async def batch(policy, server, jobs, workers=10):
+    """Return the jobs that were lost, and the seconds that it took."""
+    todo, lost, elapsed = iter(range(jobs)), [], Stopwatch()
+
+    async def work():
+        lost.extend([job for job in todo if await outcome_of(policy.call(server)) != "ok"])
+
+    await together(*(work() for _ in range(workers)))
+    return lost, elapsed()
 
 
-@pytest.mark.parametrize(
-    ("kind", "arguments", "culprit"),
-    [
-        (bide.AdaptiveTokenBucket, {"on": None}, "on"),
-        (bide.AdaptiveTokenBucket, {"on": OSError, "min_rate": 0}, "min_rate"),
-        (bide.AdaptiveTokenBucket, {"on": OSError, "min_rate": 5, "max_rate": 2}, "max_rate"),
-        (bide.AdaptiveTokenBucket, {"on": OSError, "start_rate": 9, "max_rate": 2}, "start_rate"),
-        (bide.AdaptiveBulkhead, {"start": 50, "max_limit": 10}, "start"),
-        (bide.AdaptiveBulkhead, {"start": 2, "min_limit": 5}, "start"),
-        (bide.AdaptiveBulkhead, {"min_limit": 5, "max_limit": 2}, "max_limit"),
-    ],
-)
-def test_bad_arguments_are_named(kind, arguments, culprit):
-    with pytest.raises((TypeError, ValueError), match=f"^{culprit} must"):
-        kind(**arguments)
+# Finding a rate.
 
 
-def test_the_default_start_keeps_within_the_bounds():
-    assert bide.AdaptiveBulkhead(max_limit=8).limit == 8
-    assert bide.AdaptiveBulkhead(min_limit=50).limit == 50
+async def test_it_is_unlimited_until_it_is_throttled():
+    limiter, elapsed = bide.AdaptiveTokenBucket(on=Throttled), Stopwatch()
+    await at_once(200, limiter, ValueError)
+    assert elapsed() == pytest.approx(0.01)
+    assert (limiter.rate, limiter.statistics().tokens) == (math.inf, math.inf)
+    assert "unlimited" in repr(limiter)
 
 
-async def test_bucket_reports_growth_in_steps(events):
-    bucket = bide.AdaptiveTokenBucket(on=Throttled, start_rate=100, max_rate=200)
-    await together(60, bucket, seconds=0)
-    assert bucket.rate == 200
+@pytest.mark.parametrize("hints", [False, True])
+async def test_it_finds_a_rate_and_reports_it(hints, events):
+    policy, server = default_policy(name="api"), Server(bucket(20), hints=hints)
+    lost, took = await batch(policy, server, 400)
+    assert (lost, took) == ([], pytest.approx(20, rel=0.15))
+    assert server.refused < 120
+    changes = [event for event in events if isinstance(event, LimitChanged)]
+    changes = [change for change in changes if change.guard == "limiter"]
+    assert (changes[0].name, changes[0].old) == ("api", math.inf)
+    assert changes[-1].new == pytest.approx(20, rel=0.4)
+    assert all(earlier.new == later.old for earlier, later in itertools.pairwise(changes))
+
+
+async def test_it_learns_in_the_units_that_calls_settle_at():
+    limiter, server = bide.AdaptiveTokenBucket(on=Throttled), Server(bucket(20))
+
+    async def weighted():
+        async with limiter.take(4000) as charge:
+            await server()
+            charge.settle(500)
+        return "ok"
+
+    lost, took = await batch(bide.retrying(on=Throttled, attempts=20), weighted, 300)
+    assert (lost, took) == ([], pytest.approx(15, rel=0.25))
+    assert 20 * 500 / 2 < limiter.rate < 20 * 500 * 2
+
+
+async def test_calls_that_were_in_flight_together_are_one_episode():
+    few, many = (bide.AdaptiveTokenBucket(on=Throttled, start_rate=50, burst=40) for _ in "ab")
+    for limiter, refusals in ((few, 10), (many, 40)):
+        await at_once(refusals, limiter, Throttled)
+        await call(limiter)
+    assert few.rate == many.rate
+
+
+async def test_it_grows_only_under_demand_and_within_its_bounds():
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10, min_rate=2, max_rate=80)
+    await in_turn(50, limiter, seconds=0.2)
+    assert limiter.rate == 10
+    await at_once(100, limiter)
+    assert limiter.rate == 80
+    await in_turn(30, limiter, Throttled)
+    assert limiter.rate == 2
+
+
+async def test_it_does_not_grow_while_calls_fail():
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10)
+    await at_once(50, limiter, ValueError)
+    assert limiter.rate == 10
+
+
+async def test_it_grows_for_demand_that_it_refused_without_a_queue():
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10, max_rate=20)
+    await call(limiter, seconds=0)
+    assert not limiter.try_acquire()
+    await anyio.sleep(1)
+    await call(limiter, seconds=0)
+    assert limiter.rate == pytest.approx(13.2, abs=0.1)
+
+
+async def test_growth_is_reported_in_steps(events):
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, start_rate=100, max_rate=200)
+    await at_once(60, limiter, seconds=0)
+    assert limiter.rate == 200
     steps = [event for event in events if isinstance(event, LimitChanged)]
     assert (steps[0].old, len(steps)) == (100, 6)
     assert all(1.1 <= step.new / step.old < 1.15 for step in steps)
-    assert all(earlier.new == later.old for earlier, later in itertools.pairwise(steps))
 
 
-def throttled_after(calls, pause=0, learner=None, now=0):
-    learner = learner or RateLearner(100, 0.1, math.inf)
-    for _ in range(calls):
-        learner.admitted(now, 1, waited=False)
-    learner.throttled(now, now, 1, pause)
-    return learner
+async def test_it_recovers_quickly_after_everything_was_throttled():
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, start_rate=100, max_rate=100)
+    await in_turn(25, limiter, Throttled)
+    assert limiter.rate < 1
+    elapsed = Stopwatch()
+    await at_once(100, limiter)
+    assert limiter.rate == 100
+    assert elapsed() < 10
 
 
-def climb(learner, seconds, now=1):
-    """Keep callers waiting for so long, with every call succeeding. Return the rate."""
-    while seconds > 0:
-        seconds -= 1 / learner.rate
-        learner.admitted(now, 1, waited=True)
-        learner.succeeded(now, 1)
-    return learner.rate
+async def test_what_it_learned_fades_in_a_rest():
+    policy = default_policy()
+    await batch(policy, Server(bucket(20)), 100)
+    assert policy.limiter.rate < 100
+    await anyio.sleep(120)
+    assert policy.limiter.rate == math.inf
 
 
-def test_the_sooner_throttling_comes_back_the_deeper_the_cut():
-    rates = [throttled_after(calls).rate for calls in range(2, 50)]
-    assert rates == sorted(set(rates))
-    assert 60 < rates[0] < rates[-1] < 80
-
-
-@pytest.mark.parametrize(("calls", "searches"), [(1, True), (2, False)])
-def test_the_rate_searches_afresh_only_if_nothing_got_through(calls, searches):
-    learner = throttled_after(calls)
-    cut = learner.rate
-    assert climb(learner, 0.25) / cut == pytest.approx(2 if searches else 1.03, rel=0.03)
-
-
-def test_the_rate_climbs_back_lingers_where_it_was_throttled_and_then_takes_off():
-    learner = throttled_after(1000, learner=throttled_after(1000), now=1)
-    throttled_at = throttled_after(1000).rate
-    shares = [climb(learner, seconds, now=2) / throttled_at for seconds in (0, 1, 1, 1, 2, 2.5)]
-    assert shares == pytest.approx([0.9, 0.98, 1, 1, 1.1, 1.8], rel=0.015)
-
-
-def test_the_rate_climbs_back_more_slowly_where_throttling_costs_a_pause():
-    gains = []
-    for pause in (0, 0.5, 5):
-        learner = throttled_after(1000, pause)
-        cut = learner.rate
-        gains.append(climb(learner, 1) / cut)
-    assert gains[0] > gains[1] > gains[2] > 1
-
-
-def test_one_success_after_a_backlog_earns_only_its_own_growth():
-    learner = RateLearner(100, 0.1, math.inf)
-    for _ in range(50):
-        learner.admitted(0, 1, waited=True)
-    learner.succeeded(0, 1)
-    assert learner.rate == pytest.approx(103, abs=0.5)
-
-
-def next_limit(learner, latency):
-    """Keep the bulkhead full of calls of this latency until the limit moves."""
-    before = learner.limit
-    for _ in range(1000):
-        learner.saturated = True
-        learner.succeeded(latency)
-        if learner.limit != before:
-            break
-    return learner.limit
-
-
-def measured():
-    """At a limit of 20, having seen that an unloaded call takes 1 s."""
-    learner = LimitLearner(20, 1, 100_000)
-    assert [next_limit(learner, 1), next_limit(learner, 1)] == [10, 20]
-    return learner
-
-
-def test_a_dip_goes_on_until_calls_get_no_faster():
-    learner = LimitLearner(32, 1, 1000)
-    assert [next_limit(learner, latency) for latency in (4, 2, 1, 1)] == [16, 8, 4, 8]
-
-
-@pytest.mark.parametrize(("latency", "limit"), [(1, 26), (1.3, 21.1), (2, 17), (5, 10)])
-def test_the_limit_follows_latency_and_dips_when_that_leaps(latency, limit):
-    assert next_limit(measured(), latency) == pytest.approx(limit, abs=0.1)
-
-
-def test_the_limit_dips_again_now_and_then():
-    learner = measured()
-    limits = [next_limit(learner, 1.4) for _ in range(30)]
-    falls = [later / earlier for earlier, later in itertools.pairwise(limits) if later < earlier]
-    assert falls == [0.5]
-
-
-def test_calls_admitted_under_the_old_limit_are_not_measured():
-    learner = measured()
+async def test_it_can_be_paused_and_given_a_rate():
+    limiter, elapsed = bide.AdaptiveTokenBucket(on=Throttled), Stopwatch()
+    limiter.pause(3)
+    assert not limiter.try_acquire()
     for _ in range(10):
-        learner.succeeded(100)
-    assert next_limit(learner, 1) == pytest.approx(26)
+        await limiter.acquire()
+    assert elapsed() == pytest.approx(3)
+    limiter.set_rate(120, per=60)
+    assert limiter.rate == 2
+    for _ in range(5):
+        await limiter.acquire()
+    assert elapsed() == pytest.approx(5.5, abs=0.5)
 
 
-def test_a_slow_client_climbs_back_sooner_than_a_fast_one():
-    gains = []
-    for rate in (10, 100):
-        learner = throttled_after(1000, learner=RateLearner(rate, 0.1, math.inf))
-        cut = learner.rate
-        gains.append(climb(learner, 0.8) / cut)
-    assert gains[0] > gains[1] > 1
+async def test_a_penalty_that_was_given_pauses_it():
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, penalty=3)
+    await call(limiter, Throttled)
+    assert limiter.statistics().paused_for == pytest.approx(3)
 
 
-async def test_bucket_guesses_from_the_last_second_only():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled)
-    await together(100, bucket, seconds=1.2)
-    await together(30, bucket)
-    await call(bucket, Throttled)
-    assert bucket.rate == 30
+# Throttling that slowing down does not cure.
 
 
-@pytest.mark.parametrize("hint", [None, 2])
-async def test_bucket_cuts_deeper_where_throttling_costs_a_pause(hint):
-    bucket, error = bide.AdaptiveTokenBucket(on=Throttled, start_rate=100, burst=50), Throttled()
-    error.retry_after = hint
-    await together(45, bucket)
-    await call(bucket, error)
-    assert bucket.rate == pytest.approx(51 if hint else 75, abs=0.5)
+@pytest.mark.parametrize("hint", [None, 5])
+async def test_a_lone_refusal_holds_up_nobody_else(hint):
+    limiter = bide.AdaptiveTokenBucket(on=Throttled)
+    await in_turn(150, limiter)
+    await call(limiter, Throttled(hint))
+    assert (limiter.rate, limiter.statistics().paused_for) == (math.inf, 0)
 
 
-async def test_bucket_grows_for_demand_that_it_refused_without_a_queue():
-    bucket = bide.AdaptiveTokenBucket(on=Throttled, start_rate=10, max_rate=20)
-    await call(bucket, seconds=0)
-    assert not bucket.try_acquire()
-    await anyio.sleep(1)
-    await call(bucket, seconds=0)
-    assert bucket.rate == pytest.approx(13.2, abs=0.1)
+async def test_refusals_at_any_rate_do_not_slow_a_batch_much():
+    rng = random.Random(1)
+    lost, took = await batch(default_policy(), Server(lambda _: rng.random() < 0.1), 1500)
+    assert lost == []
+    assert took < 1.7 * 1500 * 0.06 / 10
 
 
-def test_calls_that_take_no_time_let_the_limit_grow():
-    learner = LimitLearner(20, 1, 1000)
-    assert [next_limit(learner, 0) for _ in range(3)] == pytest.approx([10, 20, 26])
+# A spent window.
+
+
+@pytest.mark.parametrize("hints", [False, True])
+async def test_it_learns_a_windows_cycle(hints, events):
+    server = Server(window(60, 60), hints=hints)
+    lost, took = await batch(default_policy(), server, 300)
+    assert (lost, took) == ([], pytest.approx(245, abs=10))
+    assert server.refused < (30 if hints else 70)
+    pauses = [event for event in events if isinstance(event, LimiterPaused | LimiterResumed)]
+    assert list(map(type, pauses)) == [LimiterPaused, LimiterResumed] * 4
+    assert pauses[0].reason == "spent"
+    assert pauses[1].paused_for == pytest.approx(62, abs=8)
+
+
+async def test_a_quota_that_has_gone_holds_nobody_on_its_old_cycle():
+    policy, server = default_policy(), Server(window(60, 60))
+    await batch(policy, server, 130)
+    server.wait = lambda time: 0
+    assert (await batch(policy, server, 300))[1] < 6
+
+
+@every_form
+async def test_one_call_outlasts_a_minutes_window_that_gives_no_hint(form):
+    server = Server(shut_until(60))
+    assert await form(default_policy(), server) == "ok"
+    assert server.elapsed() < 70
+    assert server.refused < 35
+
+
+@every_form
+async def test_attempts_that_were_given_are_a_hard_cap(form):
+    service = Service(Throttled)
+    assert type(await outcome_of(form(default_policy(attempts=7), service))) is Throttled
+    assert service.calls == 7
+
+
+@pytest.mark.parametrize("workers", [1, 10, 200])
+@pytest.mark.parametrize("hint", [None, 1, 60, 3600])
+async def test_calls_to_a_quota_that_never_returns_end_within_five_minutes(workers, hint):
+    server = Server(lambda time: hint or 1, hints=bool(hint))
+    lost, took = await batch(default_policy(), server, 200, workers)
+    assert len(lost) == 200
+    assert took < 300
+
+
+async def test_a_loop_does_not_burn_its_jobs_once_calls_stop_waiting():
+    lost, _ = await batch(default_policy(), Server(shut_until(130)), 200, workers=1)
+    assert 0 < len(lost) < 30
+
+
+@async_forms
+async def test_max_retry_after_bounds_the_wait_of_those_who_were_queued_before(form):
+    limiter = bide.AdaptiveTokenBucket(on=Throttled, max_rate=1)
+    patient, hasty = (default_policy(limiter=limiter, max_retry_after=most) for most in (100, 20))
+    service = Service(Throttled)
+    _, times = await together(*(form(patient, service) for _ in range(40)), form(hasty, service))
+    assert times[-1] == pytest.approx(20, abs=1)
+    assert max(times) < 102
+
+
+@pytest.mark.parametrize("hints", [False, True])
+async def test_a_map_waits_out_an_hourly_quota(hints):
+    server = Server(window(50, 3600), hints=hints)
+    async with bide.map(default_policy()(server.__call__), range(100)) as results:
+        assert [result.value async for result in results] == ["ok"] * 100
+    assert server.elapsed() < 3700
+    assert server.refused < (30 if hints else 130)
+
+
+async def test_a_fallback_does_not_wait_for_a_spent_quota():
+    policy, server = default_policy(), Server(shut_until(100))
+    fallback = bide.fallback(lambda error: "stale", on=(Throttled, bide.RejectedError))
+    stand_in = fallback(policy(server.__call__))
+    outcomes, times = await together(policy.call(server), later(10, stand_in))
+    assert (outcomes, times[1]) == (["ok", "stale"], pytest.approx(10))
+
+
+async def test_a_growing_crowd_is_served_newest_first_and_in_full():
+    policy, server = default_policy(), Server(bucket(5))
+    arrivals = [number / 10 for number in range(200)]
+    outcomes, times = await together(*(later(at, policy.call, server) for at in arrivals))
+    assert outcomes == ["ok"] * 200
+    late = [end - at for at, end in zip(arrivals, times, strict=True) if at > 10 and end < 20]
+    assert len(late) > 35
+    assert max(late) < 2
+
+
+# Settings.
+
+
+async def test_keyed_keeps_a_limiter_that_has_learned_something():
+    limiters = bide.Keyed(lambda _: bide.AdaptiveTokenBucket(on=Throttled), max_keys=2)
+    await in_turn(4, limiters["learned"], Throttled)
+    for key in range(5):
+        await call(limiters[key])
+    assert "learned" in limiters
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [
+        ({"on": None}, "on"),
+        ({"on": OSError, "min_rate": 0}, "min_rate"),
+        ({"on": OSError, "start_rate": 0}, "start_rate"),
+        ({"on": OSError, "min_rate": 5, "max_rate": 2}, "max_rate"),
+        ({"on": OSError, "start_rate": 9, "max_rate": 2}, "start_rate"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, culprit):
+    with pytest.raises((TypeError, ValueError), match=f"^{culprit} must"):
+        bide.AdaptiveTokenBucket(**arguments)

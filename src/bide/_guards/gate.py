@@ -1,4 +1,4 @@
-"""A gate makes a guard of a machine: it adds the lock, the clock, the queue and the limits on waits."""
+"""A gate makes a guard of a machine: it adds the lock, the clock, the queue and limits on waits."""
 
 import contextlib
 import math

@@ -57,7 +57,7 @@ class Pacer(Machine):
 
     def __init__(self, penalty: Backoff, max_pause: Duration | Unset) -> None:
         self.penalty = Ladder("penalty", penalty)
-        self._max_pause = None if max_pause is UNSET else duration("max_pause", max_pause)
+        self.given_max_pause = None if max_pause is UNSET else duration("max_pause", max_pause)
         self.restart()
 
     # What a kind of limiter supplies, besides `delay`, `debit` and `available`.
@@ -87,7 +87,7 @@ class Pacer(Machine):
         self.penalty.rung = 0
 
     def max_pause(self, caller: InnerCaller) -> float:
-        return caller.max_retry_after if self._max_pause is None else self._max_pause
+        return caller.max_retry_after if self.given_max_pause is None else self.given_max_pause
 
     def record(self, now: float, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
         if verdict is UNUSED:
@@ -199,20 +199,25 @@ class LimiterGate(Gate[Pacer]):
         return self.machine.describe()
 
 
+def refuse_overridden_acquire(cls: type) -> None:
+    """Make a subclass unusable as a guard if it overrides what no guard's form calls."""
+    if overridden := {"acquire", "acquire_sync"} & vars(cls).keys():
+
+        def refuse(*_: object) -> NoReturn:
+            raise TypeError(
+                f"{cls.__name__} overrides {min(overridden)}(), which blocks, decorators and "
+                "policies do not call: call it yourself, or write a bide.guards.Guard"
+            )
+
+        for name in ("__enter__", "__aenter__", "__call__", "__bide_refuse__"):
+            setattr(cls, name, refuse)
+
+
 class Limiter(OwnGuard[LimiterGate]):
     """The base of the local limiters."""
 
     def __init_subclass__(cls) -> None:
-        if overridden := {"acquire", "acquire_sync"} & vars(cls).keys():
-
-            def refuse(*_: object) -> NoReturn:
-                raise TypeError(
-                    f"{cls.__name__} overrides {min(overridden)}(), which blocks, decorators and "
-                    "policies do not call: call it yourself, or write a bide.guards.Guard"
-                )
-
-            for name in ("__enter__", "__aenter__", "__call__", "__bide_refuse__"):
-                setattr(cls, name, refuse)
+        refuse_overridden_acquire(cls)
 
     async def acquire(self, cost: float = 1) -> None:
         """Wait until `cost` is admitted, or raise `RateLimitedError`."""

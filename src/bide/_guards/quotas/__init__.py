@@ -1,0 +1,1 @@
+"""Quotas that a server announces in its headers. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""How the adaptive limiter finds a quota. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,116 @@
+"""The rate to send at.
+
+Searching, the rate doubles quickly. Once a cluster of refusals has shown a ceiling, the rate is cut
+to just below it and climbs back along a cubic that is flat at the ceiling, as in TCP CUBIC: most of
+the time is spent just under the quota, yet a quota that has grown is found. When cut follows cut
+and the refusals go on, they are noise: their share is tolerated, and the search starts again.
+"""
+
+import math
+
+from .noise import Noise, find_cluster
+from .traffic import Sent, Traffic
+
+# While searching, the rate doubles in this many seconds, and grows by at most this much per call.
+_DOUBLING_TIME = 0.25
+_MOST_GROWTH = 1.5
+# A search ignores this share of refusals, or noise would end it far below the quota.
+_SEARCH_TOLERANCE = 0.15
+# The ceiling as a share of the rate that was refused: after a search, and at least otherwise. Cuts
+# are shallow, since deep ones leave clients that share a quota with unequal parts.
+_AFTER_SEARCH = 0.65
+_AFTER_CLUSTER = 0.85
+# A cut goes deeper only when it follows another, and this share of calls is still refused.
+_HEAVY_THROTTLING = 0.33
+_BELOW_CEILING = 0.9
+# The seconds of demand that it takes to climb back, at and above a reference rate. Slower clients
+# climb sooner, which evens out clients that share a quota, but not within a few calls,
+# unless the last climb was cut short: the least of such clients would never grow.
+_CLIMB_TIME = 2.5
+_REFERENCE_RATE = 40.0
+_FEWEST_CALLS_TO_CLIMB = 12
+# A ceiling that cuts have brought this far down at a stretch is not trusted once it is passed.
+_DEEP_FALL = 0.3
+
+
+class Pace:
+    """Rates are in tokens per second. The rate grows only while callers are kept waiting."""
+
+    def __init__(self, traffic: Traffic, rate: float, least: float, most: float) -> None:
+        self._traffic = traffic
+        self._least, self._most = least, most
+        self.rate = rate
+        self.ceiling: float | None = None  # None while searching
+        self.noise = Noise(traffic)
+        self._cut_after = traffic.count  # the number of the last call before the latest cut
+        self._climb_time = self._climbed = 0.0
+
+    def grow(self, cost: float) -> None:
+        """A call that had to wait was admitted."""
+        if self.ceiling is None:
+            target = self.rate * self._search_step(cost)
+        else:
+            self._climbed += cost / self.rate
+            progress = self._climbed / self._climb_time
+            target = self.ceiling * (1 + (1 - _BELOW_CEILING) * (progress - 1) ** 3)
+            if progress > 1.3 and self.ceiling < _DEEP_FALL * self.noise.fell_from:
+                self.ceiling = None
+        self.rate = max(self.rate, min(target, self.rate * _MOST_GROWTH, self._most))
+
+    def search_from(self, rate: float) -> None:
+        self.rate = min(self._most, max(self._least, rate))
+        self.ceiling = None
+        self._cut_after = self._traffic.count
+
+    def settle_below(self, ceiling: float, cost: float, hint: float) -> None:
+        was_cut_short = self.rate < (self.ceiling or 0.0)
+        self.search_from(_BELOW_CEILING * ceiling)
+        self.ceiling = max(ceiling, self.rate)
+        self._climbed = 0.0
+        calls_per_second = self.rate / cost
+        climb_time = _CLIMB_TIME * min(1.0, calls_per_second / _REFERENCE_RATE) ** (1 / 3)
+        # Where a refusal costs its caller a pause, the ceiling is tested less often.
+        climb_time += min(4 * hint, 30.0)
+        fewest_calls = _FEWEST_CALLS_TO_CLIMB / (4 if was_cut_short else 1)
+        self._climb_time = max(climb_time, fewest_calls / calls_per_second)
+
+    def refused(self, now: float, run: list[Sent], hint: float) -> None:
+        """Cut the rate if the refusals that end with `run` are more than chance explains."""
+        traffic, noise, cost = self._traffic, self.noise, run[0].cost or 1
+        if run[-1].number <= self._cut_after:
+            return  # part of an episode that has had its cut
+        if self.rate == math.inf and traffic.age(now) < 1:
+            return  # a first burst says little about a rate
+        if self.ceiling is None and len(run) > 1 and not noise.share:
+            # Or a slow search would be far past the quota before it had the refusals to show it.
+            self.rate = max(self._least, self.rate / self._search_step(cost) ** 2)
+        calls = traffic.back_from(run[0].number, self._cut_after)
+        if find_cluster(calls, noise.share)[0] < 3:
+            return  # spares most refusals the measuring below
+
+        sending = traffic.sending_rate(now)
+        latest = max(sending, traffic.latest_rate(now))
+        is_binding = self.rate < 2 * latest
+        is_searching = is_binding and self.ceiling is None
+        if is_binding:
+            sending = self.rate if is_searching else min(self.rate, 1.2 * latest)
+        evidence, share = find_cluster(calls, noise.share or _SEARCH_TOLERANCE * is_searching)
+        # The faster the calls, the more clusters chance makes between one climb and the next.
+        if evidence + is_searching < max(4, math.log(_CLIMB_TIME * sending / cost or 1)):
+            return
+
+        noise.doubt()
+        if is_searching:
+            noise.saw_quota(now)
+            self.settle_below(_AFTER_SEARCH * sending, cost, hint)
+        elif noise.starts_fall(now, sending, has_recovered=self.rate > (self.ceiling or math.inf)):
+            self.settle_below(max(_AFTER_CLUSTER, 1 - share) * sending, cost, hint)
+        elif noise.explains_fall(now, sending):
+            self.search_from(self.rate)
+        else:
+            kept = 1 - share if share >= _HEAVY_THROTTLING else max(_AFTER_CLUSTER, 1 - share)
+            self.settle_below(kept * sending, cost, hint)
+
+    def _search_step(self, cost: float) -> float:
+        doubling_time = max(_DOUBLING_TIME, self._traffic.verdict_time())
+        return min(_MOST_GROWTH, math.pow(2, min(1.0, cost / self.rate / doubling_time)))
