@@ -6,6 +6,7 @@ import pytest
 
 import bide
 from bide import Bulkhead, BulkheadFullError, BulkheadStatistics
+from bide._guards.bulkhead import Slots
 
 from .support import (
     Service,
@@ -59,8 +60,8 @@ async def test_a_cancelled_waiter_gives_up_its_place_in_a_bounded_queue():
 
 async def test_one_release_wakes_one_waiter(monkeypatch):
     call, looks = Bulkhead(1)(Service(Slow(1))), []
-    wait = Bulkhead._wait
-    monkeypatch.setattr(Bulkhead, "_wait", lambda *args: looks.append(1) or wait(*args))
+    delay = Slots.delay
+    monkeypatch.setattr(Slots, "delay", lambda *args: looks.append(1) or delay(*args))
     await together(*(call() for _ in range(100)))
     assert len(looks) <= 300
 

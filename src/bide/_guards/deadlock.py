@@ -43,7 +43,7 @@ class Deadlocks:
 
         def check() -> None:
             held = slots()
-            if held and all(slot.holder and self._is_stuck(slot.holder()) for slot in held):
+            if held and all(self.blocking_task(slot) for slot in held):
                 raise MisuseError(
                     "every call that holds a slot of this bulkhead waits for a second slot, "
                     "which would last for ever: use the bulkhead once on each path"
@@ -58,8 +58,12 @@ class Deadlocks:
         finally:
             self._waiting.discard(task)
 
-    def _is_stuck(self, task: object, depth: int = 3) -> bool:
+    def blocking_task(self, slot: Slot) -> int | None:
+        """The id of a task that waits without a limit, and that `slot`'s holder is or awaits."""
+        return self._find_waiting(slot.holder()) if slot.holder else None
+
+    def _find_waiting(self, task: object, depth: int = 3) -> int | None:
         if id(task) in self._waiting:
-            return True
+            return id(task)
         children = itertools.islice(awaited_tasks(task) if depth else (), _MOST_CHILDREN)
-        return any(self._is_stuck(child, depth - 1) for child in children)
+        return next(filter(None, (self._find_waiting(each, depth - 1) for each in children)), None)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from .._args import Duration, duration
 from .._errors import RejectedError
+from . import fallbacks
 from .clock import Clock, current_clock
 
 Priority: TypeAlias = Literal["critical", "normal", "background"]
@@ -97,13 +98,16 @@ def deadline(seconds: Duration | None) -> _Deadline:
     The earliest limit wins, and zero or less has already passed. `None` lifts the limits outside.
     It cancels nothing but the attempts of policies.
     """
-    if seconds is None:
-        return _Deadline(None)
-    if isinstance(seconds, timedelta):
-        seconds = seconds.total_seconds()
-    if isinstance(seconds, int | float) and (seconds < 0 or seconds == math.inf):
-        return _Deadline(max(0.0, seconds))
-    return _Deadline(duration("seconds", seconds))
+    return _Deadline(None if seconds is None else seconds_until("seconds", seconds))
+
+
+def seconds_until(name: str, deadline: Duration) -> float:
+    """Check a deadline, which unlike other durations may be negative or infinite."""
+    if isinstance(deadline, timedelta):
+        deadline = deadline.total_seconds()
+    if isinstance(deadline, int | float) and (deadline < 0 or deadline == math.inf):
+        return max(0.0, deadline)
+    return duration(name, deadline)
 
 
 class Batch(Protocol):
@@ -126,14 +130,18 @@ class Request:
     is_open = True
 
 
-class Situation(NamedTuple):
-    """What is known of the code that makes a call."""
+class Situation:
+    """What is known of the code that makes a call. It is never changed."""
 
-    priority: Priority = "normal"
-    batch: Batch | None = None
-    request: Request | None = None
-    # Each says whether a fallback further out has an answer for a rejection.
-    fallbacks: tuple[Callable[[RejectedError], object], ...] = ()
+    __slots__ = ("batch", "priority", "request")
+
+    def __init__(self, priority: Priority, batch: Batch | None, request: Request | None) -> None:
+        self.priority, self.batch, self.request = priority, batch, request
+
+    @property
+    def fallbacks(self) -> tuple[Callable[[RejectedError], bool], ...]:
+        """Each says whether a fallback further out has an answer for a rejection."""
+        return fallbacks.in_force()
 
     @property
     def is_serving(self) -> bool:
@@ -141,20 +149,30 @@ class Situation(NamedTuple):
 
 
 class Change:
-    """A `with` block in which some fields of the situation are changed."""
+    """A `with` block in which the fields of the situation that are given are changed."""
 
     __slots__ = ("_fields", "_is_inherited", "_outer", "has_ended", "situation")
     has_ended: bool
+    situation: Situation
 
-    def __init__(self, **fields: Any) -> None:
-        self._fields = fields
+    def __init__(
+        self,
+        priority: Priority | None = None,
+        batch: Batch | None = None,
+        request: Request | None = None,
+    ) -> None:
+        self._fields = priority, batch, request
 
     def __enter__(self) -> None:
         outer = self._outer = _changes.get()
         # A task keeps the situation that it was started in, even after that block has ended.
         self._is_inherited = outer is not None and outer.has_ended
         self.has_ended = False
-        self.situation: Situation = situation()._replace(**self._fields)
+        priority, batch, request = self._fields
+        old = _ORDINARY if outer is None else outer.situation
+        self.situation = Situation(
+            priority or old.priority, batch or old.batch, request or old.request
+        )
         _changes.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
@@ -170,7 +188,7 @@ class Change:
 
 
 _changes: ContextVar[Change | None] = ContextVar("bide.situation", default=None)
-_ORDINARY = Situation()
+_ORDINARY = Situation("normal", None, None)
 
 
 def situation() -> Situation:
@@ -183,7 +201,11 @@ def priority(level: Priority) -> Change:
 
     The levels are `"critical"`, `"normal"` and `"background"`.
     """
-    clean = level.strip().lower() if isinstance(level, str) else level
+    return Change(priority=clean_priority(level))
+
+
+def clean_priority(level: Any) -> Priority:
+    clean: Any = level.strip().lower() if isinstance(level, str) else level
     if clean not in PRIORITIES:
         raise ValueError(f"priority must be 'critical', 'normal' or 'background', not {level!r}")
-    return Change(priority=clean)
+    return clean  # type: ignore[no-any-return]

@@ -1,141 +1,155 @@
 """ASGI middleware: admit inbound requests, and turn a rejection into a polite refusal."""
 
 import math
-from collections.abc import Awaitable, Callable, Hashable, MutableMapping
-from http import HTTPStatus
-from typing import Any, TypeAlias, TypeVar
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, TypeAlias
 
+from .._args import Duration, time_limit
 from .._callables import callback
-from .._errors import RejectedError
-from .._guards.base import NEUTRAL, UNUSED, BulkheadGuard, Guard, LimiterGuard, Ticket, exit_all
-from .._match import leaves
+from .._facade import inner_of
+from .._guards.protocol import InnerGuard, async_caller
+from .._guards.shells import Shell
 from .._patterns.keyed import Keyed
-from .._runtime import async_runtime
-from ._faults import wrapped
+from .._run.admission import Lineup
+from .._runtime import current_clock
+from .._runtime.context import Change, Limit, Priority, clean_priority, seconds_until
+from ._inbox import Receive
+from ._visit import App, Door, Scope, Send, Visit, refuse
 
-__all__ = ["Middleware"]
+__all__ = ["Middleware", "client_address"]
 
-G = TypeVar("G", bound=Guard)
-Scope: TypeAlias = MutableMapping[str, Any]
-Send: TypeAlias = Callable[[Any], Awaitable[None]]
+_Limiter: TypeAlias = Shell[InnerGuard] | Keyed[Any, Any]
+
+
+def client_address(scope: Scope) -> str:
+    """A `key` for a limiter: the peer's address, or `""` where there is none, as on a Unix socket."""
+    client = scope.get("client")
+    return str(client[0]) if client else ""
+
+
+class _PerThread(threading.local):
+    door: Door | None = None
 
 
 class Middleware:
-    """Sheds HTTP load, and answers 503 when the application lets a `RejectedError` escape.
+    """Sheds HTTP load, and gives each request a priority and a deadline.
 
-    Every refusal has a `Retry-After`. Each guard needs a `max_wait` or a `max_waiters`.
+    It answers 503 when the application lets a `RejectedError` escape, and 504 for a
+    `TotalTimeoutError`. Each guard needs a `max_wait` or a `max_waiters`.
 
     Args:
         app: The ASGI application.
-        limiter: A request that it refuses gets 429. With `key`, a `Keyed` of limiters.
-        bulkhead: A request that it refuses gets 503. A slot is held until `app` returns.
-        key: Gives the key of a request's limiter, from its ASGI scope.
+        limiter: A request that it refuses gets 429. It may be a `Keyed`, or a list of both kinds.
+        bulkhead: A request that it refuses gets 503. It also protects the event loop.
+        key: Gives a request's key for the `Keyed` limiters, from its ASGI scope.
+        priority: Gives a request's priority, from its scope.
+        deadline: Seconds from a request's arrival, or a function of its scope that gives them.
+        exempt: Paths, or a predicate of the scope. All of the above leave such a request alone.
     """
 
     def __init__(
         self,
-        app: Callable[..., Awaitable[None]],
+        app: App,
         *,
-        limiter: LimiterGuard | Keyed[Any, Any] | None = None,
-        bulkhead: BulkheadGuard | None = None,
+        limiter: _Limiter | Sequence[_Limiter] | None = None,
+        bulkhead: Shell[InnerGuard] | None = None,
         key: Callable[[Scope], Hashable] | None = None,
+        priority: Callable[[Scope], Priority | None] | None = None,
+        deadline: Duration | Callable[[Scope], Duration | None] | None = None,
+        exempt: str | Collection[str] | Callable[[Scope], object] | None = None,
     ) -> None:
-        if isinstance(limiter, Keyed) != (key is not None):
+        given = limiter if isinstance(limiter, list | tuple) else [limiter]
+        self._limiters: list[Any] = [each for each in given if each is not None]
+        plain = [each for each in self._limiters if not isinstance(each, Keyed)]
+        if (len(plain) < len(self._limiters)) != (key is not None):
             raise TypeError(
                 "key and a keyed limiter go together, as in "
-                "limiter=bide.Keyed(lambda key: bide.TokenBucket(10, max_wait=0)), key=client_of"
+                "limiter=bide.Keyed(lambda key: bide.TokenBucket(10, max_wait=0)), "
+                "key=client_address"
             )
-        if limiter is not None and not isinstance(limiter, Keyed):
-            _check("limiter", limiter, LimiterGuard)
         self.app = app
-        self._limiter: Any = limiter
-        self._bulkhead = None if bulkhead is None else _check("bulkhead", bulkhead, BulkheadGuard)
+        self._lineup = _lineup(plain) if plain else None
+        self._bulkhead = None if bulkhead is None else _check("bulkhead", bulkhead)
         self._key = None if key is None else callback("key", key)
+        self._priority = None if priority is None else callback("priority", priority)
+        self._deadline = None if deadline is None else _deadline_reader(deadline)
+        self._is_exempt = None if exempt is None else _exempt_test(exempt)
+        self._thread = _PerThread()
 
-    async def __call__(self, scope: Scope, receive: Any, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller, door = async_caller(), None
+        if self._bulkhead is not None:
+            door, loop = self._thread.door, caller.runtime.loop()
+            if door is None or door.loop is not loop:
+                door = self._thread.door = Door(inner_of(self._bulkhead), loop)
+            door.turnstile.machine.has_arrival = True  # whatever becomes of it
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        limiter = self._limiter
-        if self._key is not None:
-            limiter = _check("limiter", limiter[self._key(scope)], LimiterGuard)
-        # The limiter is first, so that a client over its quota takes no slot from the others.
-        guards = [guard for guard in (limiter, self._bulkhead) if guard is not None]
-        tickets: list[Ticket] = []
-        runtime = async_runtime()
-        try:
-            for guard in guards:
-                ticket = guard._try_enter(runtime)
-                tickets.append(await guard._admit(runtime) if ticket is None else ticket)
-        except BaseException as error:
-            is_over_quota = guards[len(tickets)] is limiter
-            if pending := exit_all(guards, tickets, UNUSED):
-                await pending
-            if not isinstance(error, RejectedError):
-                raise
-            return await _refuse(send, 429 if is_over_quota else 503, [error])
 
-        has_started = False
+        lineup, level, seconds = None, None, math.inf
+        if self._is_exempt is not None and self._is_exempt(scope):
+            door = None
+        else:
+            lineup = self._lineup
+            if self._key is not None:
+                key = self._key(scope)
+                # Referred to until the request ends, so that a `Keyed` knows that they are in use.
+                own = [each[key] if isinstance(each, Keyed) else each for each in self._limiters]
+                lineup = _lineup(list(dict.fromkeys(own)))
+            if self._priority is not None and (chosen := self._priority(scope)) is not None:
+                level = clean_priority(chosen)
+            if self._deadline is not None and (given := self._deadline(scope)) is not None:
+                seconds = seconds_until("deadline", given)
+                if not seconds:
+                    return await refuse(send, 504)
 
-        async def watch(message: Any) -> None:
-            nonlocal has_started
-            has_started = has_started or message["type"] == "http.response.start"
-            await send(message)
-
-        mark = runtime.mark()
-        try:
+        visit = Visit(self.app, scope, send, door)
+        with Change(priority=level, request=visit):
+            if seconds < math.inf:
+                visit.limit = Limit(seconds, current_clock())
             try:
-                await self.app(scope, receive, watch)
-            except BaseException as error:
-                await _finish(guards, tickets, mark, error)
-                raise
-            await _finish(guards, tickets, mark, None)
-        except Exception as error:
-            rejections = [found for leaf in leaves(error) if (found := _rejection_in(leaf))]
-            if has_started or len(rejections) < len(list(leaves(error))):
-                raise
-            await _refuse(send, 503, rejections)
+                await visit.run(receive, lineup, caller)
+            finally:
+                visit.close()
 
     def __repr__(self) -> str:
-        return f"<Middleware: limiter={self._limiter!r}, bulkhead={self._bulkhead!r}>"
+        limiter = self._limiters[0] if len(self._limiters) == 1 else self._limiters or None
+        return f"<Middleware: limiter={limiter!r}, bulkhead={self._bulkhead!r}>"
 
 
-def _check(name: str, guard: object, kind: type[G]) -> G:
-    if not isinstance(guard, kind):
-        raise TypeError(f"{name} must be one of bide's {name}s, not {guard!r}")
-    if guard._max_wait == getattr(guard, "_max_waiters", math.inf) == math.inf:
+def _check(kind: str, guard: object) -> Shell[InnerGuard]:
+    if not isinstance(guard, Shell) or inner_of(guard).kind != kind:
+        raise TypeError(f"{kind} must be one of bide's {kind}s, not {guard!r}")
+    getattr(guard, "__bide_refuse__", bool)()
+    if inner_of(guard).max_wait == inner_of(guard).max_waiters == math.inf:
         raise ValueError(
-            f"{name} would queue requests without limit: give {guard!r} a max_wait or max_waiters"
+            f"{kind} would queue requests without limit: give {guard!r} a max_wait or max_waiters"
         )
     return guard
 
 
-async def _finish(
-    guards: list[Guard], tickets: list[Ticket], mark: Any, error: BaseException | None
-) -> None:
-    try:
-        while tickets:
-            ticket = tickets.pop()
-            guard = guards[len(tickets)]
-            # Or a dependency's Retry-After, in an escaping error, would pause inbound requests.
-            ignores_errors = isinstance(guard, LimiterGuard) and guard._on is None
-            await guard._finish(async_runtime(), ticket, mark, None if ignores_errors else error)
-    finally:
-        if pending := exit_all(guards, tickets, NEUTRAL):
-            await pending
+def _lineup(limiters: Sequence[object]) -> Lineup:
+    return Lineup([inner_of(_check("limiter", each)) for each in limiters])
 
 
-def _rejection_in(error: BaseException) -> RejectedError | None:
-    """An SDK may wrap a rejection in a connection error of its own."""
-    return next((link for link in wrapped(error) if isinstance(link, RejectedError)), None)
+def _deadline_reader(deadline: Any) -> Callable[[Scope], Any]:
+    if callable(deadline):
+        return callback("deadline", deadline)  # type: ignore[no-any-return]
+    seconds = time_limit("deadline", deadline, positive=True)
+    return lambda scope: seconds
 
 
-async def _refuse(send: Send, status: int, rejections: list[RejectedError]) -> None:
-    wait = max(1, *(math.ceil(each.retry_after or 0) for each in rejections))
-    body = f"{HTTPStatus(status).phrase}\n".encode()  # a guard's name is not the client's business
-    headers = [
-        (b"content-type", b"text/plain; charset=utf-8"),
-        (b"content-length", b"%d" % len(body)),
-        (b"retry-after", b"%d" % wait),
-    ]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+def _exempt_test(exempt: Any) -> Callable[[Scope], object]:
+    if callable(exempt):
+        return callback("exempt", exempt)  # type: ignore[no-any-return]
+    given = list(exempt) if isinstance(exempt, Collection) and type(exempt) is not str else [exempt]
+    if not all(isinstance(path, str) and path.startswith("/") for path in given):
+        raise TypeError(f"exempt must be paths such as '/health', or a function, not {exempt!r}")
+    paths = {path.rstrip("/") for path in given}
+
+    def is_exempt(scope: Scope) -> object:
+        path, root = scope["path"].rstrip("/"), scope.get("root_path")
+        return path in paths or (root and path.removeprefix(root.rstrip("/")) in paths)
+
+    return is_exempt
