@@ -1,8 +1,11 @@
+import asyncio
+
 import anyio
 import pytest
 
 import bide
 from bide import Hedge, retrying
+from bide.testing._virtual import VirtualLoop
 
 from .support import Service, Slow, hedged_forms, near, outcome_of, together
 
@@ -152,3 +155,13 @@ async def test_a_cancelled_scope_does_not_swallow_the_error_that_ended_the_race(
         with pytest.raises(ValueError):
             await form(hedged(), service)
     assert (service.calls, scope.cancelled_caught) == (1, False)
+
+
+def test_a_copy_starts_under_asyncio_without_anyio():
+    policy = retrying(on=(), hedge=bide.Hedge(1))
+
+    async def main():
+        return await policy.call(Service(Slow(9, "first"), "copy"))
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        assert runner.run(main()) == "copy"

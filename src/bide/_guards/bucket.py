@@ -38,12 +38,13 @@ class Bucket(Pacer):
         self.filled_at = -math.inf  # the time of `_tokens`; in a pause, the time that it ends
         self._overflow = 0.0  # what the latest pause earns and may not keep
 
-    def delay(self, now: float, cost: float) -> float:
+    def try_debit(self, now: float, cost: float) -> Ticket | None:
+        """Every call passes here, so it refills and debits in one. An infinite cost only refills."""
         elapsed = now - self.filled_at
-        tokens = self.tokens
+        tokens, burst = self.tokens, self.burst
         if elapsed > 0:
             self.filled_at = now
-            capacity = self.burst
+            capacity = burst
             if self.has_waiters:
                 capacity += self.rate * TIMER_SLACK * self.is_awaited + self._refunded
             else:
@@ -51,18 +52,18 @@ class Bucket(Pacer):
             if tokens < capacity:  # refunds may have put it above
                 tokens += elapsed * self.rate
                 self.tokens = tokens = tokens if tokens < capacity else capacity
-        # A cost above `burst` goes when the bucket is full, and leaves debt.
-        deficit = (cost if cost < self.burst else self.burst) - tokens
-        wait = deficit / self.rate if deficit > EPSILON else 0.0
-        return wait - elapsed if elapsed < -EPSILON else wait
-
-    def try_debit(self, now: float, cost: float) -> Ticket | None:
-        if self.delay(now, cost):
-            return None
-        if self._refunded:
-            return self.debit(now, cost)
-        self.tokens -= cost
+        if elapsed < 0.0 or tokens < cost or self._refunded:
+            return None if cost == math.inf else super().try_debit(now, cost)
+        self.tokens = tokens - cost
         return [now, cost]
+
+    def delay(self, now: float, cost: float) -> float:
+        Bucket.try_debit(self, now, math.inf)
+        # A cost above `burst` goes when the bucket is full, and leaves debt.
+        deficit = min(cost, self.burst) - self.tokens
+        wait = deficit / self.rate if deficit > EPSILON else 0.0
+        paused_for = self.filled_at - now
+        return wait + paused_for if paused_for > EPSILON else wait
 
     def debit(self, now: float, cost: float) -> Ticket:
         if self._refunded and self.tokens - self._refunded < min(cost, self.burst):

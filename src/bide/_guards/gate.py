@@ -1,4 +1,4 @@
-"""A gate makes a guard of a machine: it adds the lock, the clock, the queue and limits on waits."""
+"""A gate makes a guard of a machine: it adds the lock, the clock, the queue and time limits."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ from .. import events
 from .._args import Duration, count_limit
 from .._errors import OutOfTime
 from .._runtime import EPSILON, fake_clocks, loop_thread, monotonic, park
-from .._runtime.clock import library
+from .._runtime.clock import library, real_time
 from .._runtime.context import PRIORITIES
 from .._runtime.lock import LOCK
 from .._telemetry import report
@@ -72,13 +72,20 @@ class Gate(Debit, Generic[M]):
     def gate(self) -> "Gate[M]":  # type: ignore[override]
         return self
 
-    def try_enter(self, caller: InnerCaller, cost: float = 1) -> Ticket | None:
+    def try_enter(self, caller: InnerCaller, cost: float = 1.0) -> Ticket | None:
         queue = self.queue
-        with LOCK:
+        try:
+            LOCK.acquire()  # a third of the cost of `with`
             if queue.line:
                 return None
-            is_real = queue.clock is monotonic and not (fake_clocks or library.name)
-            return self.machine.try_debit(monotonic() if is_real else queue.now(), cost)
+            if queue.clock is monotonic and not (fake_clocks or library.name):
+                return self.machine.try_debit(real_time.read(), cost)
+            return self.machine.try_debit(queue.now(), cost)
+        finally:
+            try:  # noqa: SIM105
+                LOCK.release()
+            except RuntimeError:  # a KeyboardInterrupt ended the wait for it
+                pass
 
     async def enter(self, caller: InnerCaller, cost: float = 1) -> Ticket:
         return (await wait_at((self,), (cost,), caller))[0]

@@ -45,6 +45,8 @@ async def report_rejection(caller: InnerCaller, guard: InnerGuard, error: Reject
 async def enter_alone(guard: InnerGuard, caller: InnerCaller) -> Ticket:
     if guard.is_checkpoint and not caller.runtime.may_enter():
         await caller.runtime.checkpoint()
+        if (ticket := guard.try_enter(caller)) is not None:
+            return ticket
     try:
         return await guard.enter(caller)
     except RejectedError as rejection:

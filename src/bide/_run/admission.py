@@ -60,7 +60,7 @@ class _Debits:
 class Lineup:
     """A policy's guards in order. A list of tickets holds those of the first so many.
 
-    The decorator calls `try_enter` and `release` itself, and makes an `Admission` only if it must.
+    The decorator calls `try_enter` and `succeed` itself, and makes an `Admission` only if it must.
     """
 
     def __init__(self, guards: Sequence[InnerGuard], breaker: InnerBreaker | None = None) -> None:
@@ -76,6 +76,11 @@ class Lineup:
         self.is_checkpoint = any(guard.is_checkpoint for guard in guards)
         self.is_remote = any(guard.is_remote for guard in self.guards)
         self.reads_result = any(guard.reads_result for guard in self.guards)
+        # Bound once, since a loop over guards of several classes defeats the interpreter's caches.
+        self._entries = [guard.try_enter for guard in self.guards]
+        self._success_exits = [
+            (index, guard.exit) for index, guard in enumerate(self.guards) if guard.hears_success
+        ][::-1]
         self.has_pool = any(guard.kind == "pool" for guard in guards)
 
     def for_route(self, caller: InnerCaller) -> "Lineup":
@@ -92,14 +97,14 @@ class Lineup:
         if self.is_checkpoint and not caller.runtime.may_enter():
             return False
         try:
-            guards = self.guards
+            entries = self._entries
             if (debits := self._debits) is not None:
-                if guards[0] is not self._debits_at or (taken := debits.try_enter()) is None:
+                if self.guards[0] is not self._debits_at or (taken := debits.try_enter()) is None:
                     return False
                 tickets += taken
-                guards = guards[len(taken) :]
-            for guard in guards:
-                if (ticket := guard.free_ticket or guard.try_enter(caller)) is None:
+                entries = entries[len(taken) :]
+            for try_enter in entries:
+                if (ticket := try_enter(caller)) is None:
                     return False
                 tickets.append(ticket)
         except BaseException:  # a KeyboardInterrupt, or a remote guard in the wrong form
@@ -138,6 +143,16 @@ class Lineup:
             self.abandon(tickets, NEUTRAL)
             raise
         return pending
+
+    def succeed(self, tickets: list[Ticket]) -> None:
+        """`release` after a success, if no guard is remote or reads the result."""
+        index = 0
+        try:
+            for index, exit_ in self._success_exits:
+                exit_(tickets[index], SUCCESS, NO_OUTCOME)
+        except BaseException:
+            self.abandon(tickets[:index], NEUTRAL)
+            raise
 
     def abandon(self, tickets: list[Ticket], verdict: Verdict) -> None:
         """Exit the guards where nothing can be awaited. A lease on a server is left to expire."""
@@ -190,6 +205,8 @@ class Admission:
         try:
             if lineup.is_checkpoint and not tickets and not caller.runtime.may_enter():
                 await caller.runtime.checkpoint()
+                if self.try_enter():
+                    return
             while True:
                 if not tickets and not is_checked:
                     await self.check()

@@ -4,7 +4,6 @@ import contextlib
 import math
 import sys
 import warnings
-from contextvars import Token
 from types import FrameType
 from typing import Any, Self, cast
 
@@ -37,13 +36,12 @@ class Attempt:
     """
 
     # The first attempt of a plain policy makes its `Try` only if it fails or is asked about.
-    __slots__ = ("_baseline", "_made", "_plan", "_runtime", "_stage", "_started", "_token")
+    __slots__ = ("_baseline", "_made", "_plan", "_runtime", "_stage", "_started")
     _baseline: Any
 
     def __init__(self, made: Try | None, plan: Plan, runtime: Runtime) -> None:
-        self._plan, self._runtime, self._started = plan, runtime, read_clock()
-        self._made, self._stage = made, _NEW
-        self._token: Token[Any] | None = None
+        self._plan, self._runtime, self._made = plan, runtime, made
+        self._started, self._stage = read_clock(), _NEW
         if made is None and not plan.is_plain:
             self._made = self._try
 
@@ -54,12 +52,6 @@ class Attempt:
             if self._stage != _NEW:
                 self._made.resume(self._baseline)
         return self._made
-
-    def _find(self) -> Try | None:
-        if self._stage != _ENTERED:
-            return None
-        self._try.is_running, self._try.view = True, self
-        return self._try
 
     @property
     def number(self) -> int:
@@ -104,22 +96,9 @@ class Attempt:
         name = self._try.call.name
         return f"<Attempt {self.number}{'' if name is None else f' of {name!r}'}>"
 
-    def _enter_plainly(self, frame: FrameType) -> bool:
-        """Enter without a `Try`, if nothing needs one."""
-        is_alone = limits.get() is running.get() and not report.tracers  # both are None
-        if self._stage != _NEW or not is_alone or frame.f_code.co_flags & GENERATOR:
-            return False
-        self._stage, self._token = _ENTERED, running.set(self._find)
-        return True
-
-    def _exit_plainly(self, token: Token[Any], error: BaseException | None) -> bool:
-        """Return whether that was all, as it is after a success that nobody asked about."""
-        self._stage, self._token = _FINISHED, None
-        try:  # noqa: SIM105
-            running.reset(token)
-        except ValueError:  # as in `Try.stop`
-            pass
-        return error is None and self._made is None and not report.call_observers
+    def _is_alone(self) -> bool:
+        """Whether it can be entered with no `Try`: there is no deadline, and no try around it."""
+        return self._stage == _NEW and limits.get() is running.get() and not report.tracers
 
     def _claim(self, frame: FrameType) -> bool:
         """Return whether the block that `frame` enters may have a timer and a context."""
@@ -138,11 +117,10 @@ class Attempt:
         return False
 
     async def __aenter__(self) -> Self:
-        frame = sys._getframe(1)
-        if self._made is None and self._runtime.is_async and self._enter_plainly(frame):
-            self._baseline = cancel_requests()
+        if self._made is None and self._runtime.is_async and self._is_alone():
+            self._stage, self._baseline = _ENTERED, cancel_requests()
             return self
-        inner, is_scoped = self._try, self._claim(frame)
+        inner, is_scoped = self._try, self._claim(sys._getframe(1))
         if not inner.call.is_async:
             raise TypeError("`async with attempt:` needs `async for`; in a `for` loop, use `with`")
         if not inner.try_enter():
@@ -152,7 +130,8 @@ class Attempt:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if self._token is not None and self._exit_plainly(self._token, error):
+        if self._made is None and error is None and not report.call_observers:
+            self._stage = _FINISHED
             return False
         inner, self._stage = self._try, _FINISHED
         if error is None:
@@ -164,11 +143,10 @@ class Attempt:
         return self._stage == _RETRYING
 
     def __enter__(self) -> Self:
-        frame = sys._getframe(1)
-        if self._made is None and self._enter_plainly(frame):
-            self._baseline = self._runtime.baseline()
+        if self._made is None and self._is_alone():
+            self._stage, self._baseline = _ENTERED, self._runtime.baseline()
             return self
-        inner, is_scoped = self._try, self._claim(frame)
+        inner, is_scoped = self._try, self._claim(sys._getframe(1))
         if inner.call.is_async:
             _enter_without_awaiting(inner)
         elif not inner.try_enter():
@@ -178,7 +156,8 @@ class Attempt:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if self._token is not None and self._exit_plainly(self._token, error):
+        if self._made is None and error is None and not report.call_observers:
+            self._stage = _FINISHED
             return False
         inner, self._stage = self._try, _FINISHED
         if error is None:
@@ -196,6 +175,13 @@ def view_of(current: Try) -> Attempt:
         view = Attempt(current, current.call.plan, current.call.runtime)
         view._stage = _ENTERED
     return view  # type: ignore[no-any-return]
+
+
+def entered_in(frame: FrameType) -> Attempt | None:
+    """The innermost attempt that a loop in `frame` has entered, as its variables show."""
+    attempts = [each for each in frame.f_locals.values() if type(each) is Attempt]
+    entered = [each for each in reversed(attempts) if each._stage == _ENTERED]
+    return max(entered, key=lambda attempt: attempt._started, default=None)
 
 
 def _suits_plain_with(call: Call) -> bool:

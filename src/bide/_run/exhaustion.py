@@ -6,21 +6,21 @@ left. This also holds the try that is running, which is how inner and outer are 
 
 import itertools
 import threading
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from .._errors import GAVE_UP, find_notes
 
-# Holds a function, as a try is not always made until it is asked for.
-running: ContextVar[Callable[[], Any] | None] = ContextVar("bide.attempt", default=None)
+running: ContextVar[Any] = ContextVar("bide.attempt", default=None)
 serials = itertools.count(1)
 
 
 def innermost_try() -> Any:
     """The `Try` that is running, or None. Each has a `serial`, and the one around it as `outer`."""
-    find = running.get()
-    return None if find is None else find()
+    found = running.get()
+    while found is not None and not found.is_running:  # a task may outlive the try that started it
+        found = found.outer
+    return found
 
 
 class Origin(NamedTuple):

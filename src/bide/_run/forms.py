@@ -11,7 +11,7 @@ from .. import _callables
 from .._callables import AnyFunction, is_async, name_of, require_awaitable
 from .._facade import inner_of
 from .._guards import protocol
-from .._guards.protocol import SUCCESS, async_caller
+from .._guards.protocol import async_caller
 from .._runtime import (
     async_runtime,
     cancel_requests,
@@ -21,9 +21,10 @@ from .._runtime import (
     read_clock,
     run_blocking,
 )
+from .._runtime.clock import real_time
 from .._telemetry import report
 from . import exhaustion
-from .attempt import Attempt, view_of
+from .attempt import Attempt, entered_in, view_of
 from .call import Call
 from .plan import Plan
 from .race import Race
@@ -185,7 +186,6 @@ def _running_try(
 def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
     name, lineup = plan.name or name_of(fn), plan.lineup
     budget = None if plan.budget is None else inner_of(plan.budget)
-    monotonic = clock.monotonic.func  # out of freezegun's sight here too, and quicker
 
     async def stepwise(*args: Any, **kwargs: Any) -> Any:
         call = Call(plan, async_runtime(), name, read_clock(), args, kwargs)
@@ -193,22 +193,21 @@ def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
 
     async def direct(*args: Any, **kwargs: Any) -> Any:
         tickets: list[Any] | None = None
+        # The second branch is the first, written out for a task on a real asyncio loop.
+        if clock.fake_clocks or not (
+            (loop := _get_running_loop()) and (task := current_task(loop))
+        ):
+            baseline, started, caller = cancel_requests(), read_clock(), async_caller()
+        else:
+            baseline, started, caller = task.cancelling(), real_time.read(), protocol.ASYNCIO_CALLER
         if (
             context.limits.get() is not exhaustion.running.get()  # unless both are None
             or report.tracers
-            or (lineup is not None and not lineup.try_enter(tickets := [], async_caller()))
+            or (lineup is not None and not lineup.try_enter(tickets := [], caller))
         ):
-            call = Call(plan, async_runtime(), name, read_clock(), args, kwargs)
-            return await run(call, fn, Try(call, tickets))
-        # `cancel_requests()` and `read_clock()`, written out for a task on a real asyncio loop.
-        if (
-            clock.fake_clocks
-            or (loop := _get_running_loop()) is None
-            or not (task := current_task(loop))
-        ):
-            baseline, started = cancel_requests(), read_clock()
-        else:
-            baseline, started = task.cancelling(), monotonic()
+            call = Call(plan, caller.runtime, name, started, args, kwargs)
+            current = Try(call, tickets)
+            return await run(call, fn, current)
         if budget is not None:
             budget.count_call()
         try:
@@ -220,7 +219,7 @@ def wrap_async(plan: Plan, fn: AnyFunction) -> AnyFunction:
                 raise
         else:
             if tickets:
-                lineup.release(tickets, SUCCESS)  # type: ignore[union-attr]
+                lineup.succeed(tickets)  # type: ignore[union-attr]
             if budget is not None:
                 budget.count_success(is_retry=False)
             if report.call_observers:
@@ -235,7 +234,6 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
     check_blocking(plan)
     name, lineup = plan.name or name_of(fn), plan.lineup
     budget = None if plan.budget is None else inner_of(plan.budget)
-    monotonic = clock.monotonic.func  # out of freezegun's sight here too, and quicker
 
     def stepwise(*args: Any, **kwargs: Any) -> Any:
         call = Call(plan, cancellation.BLOCKING, name, read_clock(), args, kwargs)
@@ -254,7 +252,7 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
             return run_sync(call, fn, Try(call, tickets))
         baseline, started = (
             sys.exception(),
-            read_clock() if clock.fake_clocks or clock.library.name else monotonic(),
+            read_clock() if clock.fake_clocks or clock.library.name else real_time.read(),
         )
         if budget is not None:
             budget.count_call()
@@ -269,7 +267,7 @@ def wrap_blocking(plan: Plan, fn: AnyFunction) -> AnyFunction:
                 raise
         else:
             if tickets:
-                lineup.release(tickets, SUCCESS)  # type: ignore[union-attr]
+                lineup.succeed(tickets)  # type: ignore[union-attr]
             if budget is not None:
                 budget.count_success(is_retry=False)
             if report.call_observers:
@@ -284,11 +282,14 @@ def current_attempt() -> Attempt:
     """Return the attempt of the innermost policy that is running this code."""
     if (current := exhaustion.innermost_try()) is not None:
         return view_of(current)
+    # The first attempts that set no context variable are found on the stack.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_ours = frame.f_code.co_name == "direct" and frame.f_code.co_filename == __file__
-        if is_ours and "started" in frame.f_locals and "current" not in frame.f_locals:
+        if is_ours and frame.f_locals.keys() & {"baseline", "current"} == {"baseline"}:
             return view_of(_adopt(frame))
+        if (attempt := entered_in(frame)) is not None:
+            return attempt
         frame = frame.f_back
     raise RuntimeError(
         "no policy is running this code: call current_attempt() in the function that the policy "

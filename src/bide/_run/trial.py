@@ -5,7 +5,7 @@ Every form takes the same steps: `try_enter` or else `enter`; `start`; the user'
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import Token
 from typing import Any, cast
 
@@ -19,7 +19,7 @@ from .._timing import hints
 from .._timing.scheduler import Reason
 from .admission import NO_GUARDS, Admission
 from .call import Call
-from .exhaustion import running, serials
+from .exhaustion import innermost_try, running, serials
 from .timer import Timer
 
 
@@ -42,7 +42,7 @@ class Try:
         self.admission = None if call.lineup is None else Admission(call.lineup, call, tickets)
         self.timer: Timer | None = None
         self._token: Token[Any] | None = None
-        self._span_ends: Sequence[Callable[[BaseException | None], object]] = ()
+        self._span_ends: list[Callable[[BaseException | None], object]] = []
 
     def time_left(self) -> float:
         if self.timer is not None:
@@ -128,9 +128,9 @@ class Try:
         self.is_running = True
         self.baseline = call.runtime.baseline()
         if is_scoped:
-            if (find_outer := running.get()) is not None:
-                self.outer = find_outer()
-            self._token = running.set(self.innermost)
+            if running.get() is not None:
+                self.outer = innermost_try()
+            self._token = running.set(self)
             if report.tracers and self.is_traced:
                 details = call.name, self.number, self.copy
                 self._span_ends = [begin(*details) for begin in report.tracers]
@@ -149,13 +149,6 @@ class Try:
         """In place of `start`, for a first attempt that a form began by itself."""
         self.baseline, self.began, self.call.ambient = baseline, self.call.started, None
 
-    def innermost(self) -> "Try | None":
-        """A task may outlive the try that started it."""
-        found: Try | None = self
-        while found is not None and not found.is_running:
-            found = found.outer
-        return found
-
     def stop(self, error: BaseException | None = None) -> None:
         """Undo `start`. On an error, the timer must have been stopped."""
         self.is_running, self.view = False, None
@@ -165,8 +158,8 @@ class Try:
                 running.reset(token)
             except ValueError:  # the block ended in another task, and is skipped in its own
                 pass
-        for end_span in self._span_ends:
-            end_span(error)
+        while self._span_ends:
+            self._span_ends.pop()(error)
         if (timer := self.timer) is not None:
             self.timer = None
             if error is None:

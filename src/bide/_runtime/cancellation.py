@@ -156,7 +156,8 @@ class AsyncRuntime(Runtime):
         return self._deadline() != _CANCELLED
 
     async def checkpoint(self) -> None:
-        self._thread.streak.last_task = None
+        streak = self._thread.streak
+        streak.last_task, streak.entries_left = None, _ENTRIES_PER_RUN
         await (self._backend or self._find_backend()).checkpoint()
 
     def is_foreign_cancellation(self, error: BaseException) -> bool:
@@ -232,8 +233,14 @@ class _Asyncio(AsyncRuntime):
         return _get_running_loop()
 
     def start_later(self, group: "TaskGroup", seconds: float, work: Work) -> Callable[[], object]:
+        async def start() -> None:  # anyio finds its backend only in a task
+            group.start_soon(work)
+
         # A timer costs a fraction of a task, and most are called off.
-        return asyncio.get_running_loop().call_later(seconds, group.start_soon, work).cancel
+        loop = asyncio.get_running_loop()
+        pending: list[asyncio.Handle | asyncio.Task[None]] = []
+        pending.append(loop.call_later(seconds, lambda: pending.append(asyncio.Task(start()))))
+        return lambda: pending.pop().cancel()
 
     def has_cancel_request(self, task: Any, baseline: int) -> bool:
         return bool(task.cancelling() > baseline)

@@ -24,6 +24,12 @@ EPSILON = 1e-9
 monotonic = functools.partial(time.monotonic)
 
 
+class real_time:
+    """`monotonic` for the paths where a partial costs too much."""
+
+    read = time.monotonic
+
+
 def trio() -> Any:
     """The trio module, which is loaded wherever this is called."""
     return sys.modules["trio"]
@@ -68,4 +74,4 @@ def current_clock() -> Clock:
 
 
 def read_clock() -> float:
-    return current_clock()() if fake_clocks or library.name else monotonic()
+    return current_clock()() if fake_clocks or library.name else real_time.read()
