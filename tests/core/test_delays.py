@@ -1,10 +1,12 @@
+import threading
 from datetime import timedelta
 
+import anyio
 import pytest
 
 import bide
 
-from .support import Stopwatch, for_at_most, near, pass_time
+from .support import Stopwatch, for_at_most, later, near, pass_time, together
 
 DOUBLING = bide.Exponential(1, 100, jitter="none")
 
@@ -134,3 +136,66 @@ async def test_by_default_it_is_endless():
     assert await for_at_most(300, poll()) == "cancelled"
     assert len(steps) > 30
     assert 5 < max(steps) <= 10
+
+
+async def test_each_sleep_is_an_event(walk, events):
+    delays = bide.delays(DOUBLING, attempts=3, name="feed")
+    await walk(delays, {2: lambda: delays.hint(7)})
+    scheduled = bide.events.DelayScheduled
+    assert events == [scheduled("feed", 1, 1, "backoff"), scheduled("feed", 2, 7, "hint")]
+
+
+async def test_no_step_is_made_once_stop_is_set(walk):
+    stop = threading.Event()
+    assert await walk(bide.delays(DOUBLING, stop=stop), {2: stop.set}) == [0, 1]
+    assert await walk(bide.delays(DOUBLING, stop=stop)) == []
+    with pytest.raises(TypeError, match="stop must be an event"):
+        bide.delays(stop=True)
+
+
+@pytest.mark.parametrize("kind", [anyio.Event, threading.Event])
+async def test_stop_ends_a_sleep(kind):
+    async def loop():
+        return [delay async for delay in bide.delays(100, stop=stop)]
+
+    stop = kind()
+    (slept, _), (ended, _) = await together(loop(), later(1, stop.set))
+    assert (slept, ended) == ([0], pytest.approx(1, abs=0.03))
+
+
+def test_stop_ends_the_sleep_of_a_thread():
+    stop, slept = threading.Event(), []
+    for delay in bide.delays(3600, stop=stop):
+        slept.append(delay)
+        threading.Timer(0.01, stop.set).start()
+    assert slept == [0]
+
+
+@pytest.mark.parametrize("seconds", [0, 5])
+async def test_a_deadline_raises(walk, seconds):
+    elapsed = Stopwatch()
+    with pytest.raises(bide.TotalTimeoutError), bide.deadline(seconds):
+        await walk(bide.delays(DOUBLING))
+    assert elapsed() == near(seconds)
+
+
+async def test_inside_an_attempt_it_is_the_attempt_that_times_out():
+    async def poll():
+        async for _ in bide.delays(DOUBLING):
+            if bide.current_attempt().number == 2:
+                return elapsed()
+
+    elapsed, policy = Stopwatch(), bide.retrying(on=TimeoutError, attempt_timeout=5, backoff=0)
+    assert await policy.call(poll) == near(5)
+
+
+async def test_a_loop_outlives_a_deadline_that_ends_with_its_block():
+    async def loop():
+        slept.extend([delay async for delay in bide.delays([10])])
+
+    slept = []
+    async with anyio.create_task_group() as group:
+        with bide.deadline(5):
+            group.start_soon(loop)
+            await anyio.sleep(1)
+    assert slept == [0, 10]

@@ -2,9 +2,10 @@ import anyio
 import pytest
 
 import bide
+import bide.testing
 from bide import fallback
 
-from .support import Service, Slow, decorator_forms, for_at_most, group, outcome_of
+from .support import Service, Slow, decorator_forms, for_at_most, group, later, outcome_of
 
 
 def stale(error):
@@ -77,3 +78,51 @@ async def test_misuse_is_not_hidden():
         fallback(lambda error: anyio.sleep(0), on=OSError)(Service(OSError).blocking)()
     with pytest.raises(TypeError, match="returned an awaitable"):
         fallback(stale, on=Exception)(bide.retrying(on=())(lambda: anyio.sleep(0)))()
+
+
+def during_an_outage():
+    """A policy whose breaker is open for 5 s."""
+    policy = bide.retrying(on=OSError, breaker=bide.CircuitBreaker(consecutive=1, open_for=5))
+    with pytest.raises(OSError), policy.breaker:
+        raise OSError
+    return policy
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("on", "expected", "waits"),
+    [
+        (bide.RejectedError, "stale", False),
+        (lambda error: isinstance(error, bide.CircuitOpenError), "stale", False),
+        (KeyError, "ok", True),
+        (lambda error: error.response.status_code == 404, "ok", True),
+    ],
+)
+def test_a_call_waits_for_a_breaker_unless_there_is_an_answer(is_async, on, expected, waits):
+    with bide.testing.instant():
+        policy, service = during_an_outage(), Service()
+        inner = fallback(stale, on=ZeroDivisionError)
+        call = fallback(stale, on=on)(inner(policy(service if is_async else service.blocking)))
+        assert (anyio.run(call) if is_async else call()) == expected
+        assert (service.elapsed() >= 4) == waits
+
+
+@pytest.mark.parametrize("where", ["in the handler", "afterwards", "in a task that goes on"])
+async def test_a_call_that_the_fallback_would_not_answer_for_still_waits(where):
+    call, answers = during_an_outage()(Service()), []
+
+    async def ask(*_):
+        answers.append(await later(1, call))
+
+    @fallback(ask, on=Exception)
+    async def function():
+        if where == "in the handler":
+            raise KeyError
+        if where == "in a task that goes on":
+            tasks.start_soon(ask)
+
+    async with anyio.create_task_group() as tasks:
+        await function()
+        if where == "afterwards":
+            await ask()
+    assert answers == ["ok"]

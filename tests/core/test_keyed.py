@@ -109,3 +109,54 @@ def test_many_that_remember_do_not_hide_those_at_rest():
     for key in "abcdefghij":
         keyed[key]
     assert [key for key in range(2 * _CANDIDATES) if key not in keyed] == [0, _CANDIDATES]
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda policy: policy.replace(attempts=2),
+        lambda policy: policy.replace(limiter=policy.limiter[0].take(1), breaker=None),
+        lambda policy: policy.bulkhead,
+    ],
+)
+async def test_the_guards_of_a_policy_are_kept_while_anything_uses_them(derive):
+    base, overall = bide.policy(on=OSError), bide.TokenBucket(1, burst=99)
+
+    def factory(key):
+        return base.replace(bulkhead=bide.Bulkhead(1), limiter=[bide.TokenBucket(1000), overall])
+
+    keyed = Keyed(factory, max_keys=2)
+
+    async def call(key):
+        await derive(keyed[key])(Service(Slow(1)))()
+
+    _, times = await together(*map(call, "abcde" * 3))
+    assert times == pytest.approx([1] * 5 + [2] * 5 + [3] * 5)
+    assert all(policy.limiter[1] is overall for _, policy in keyed.items())
+
+
+def test_one_of_several_limiters_is_kept():
+    def factory(key):
+        return bide.retrying(on=(), limiter=[bide.TokenBucket(1) for _ in range(3)])
+
+    keyed = Keyed(factory, max_keys=1)
+    first, _, third = keyed["a"].limiter
+    keyed["b"]
+    assert keyed["a"].limiter[::2] == (first, third)
+
+
+@pytest.mark.parametrize("kind", ["guard", "policy", "part of a policy"])
+def test_memory_is_flat_when_keys_share_something(kind):
+    guard = bide.Bulkhead(1)
+    policy = bide.retrying(on=(), bulkhead=guard)
+    shared = {"guard": guard, "policy": policy}
+    keyed = Keyed(lambda key: shared.get(kind) or policy.replace(attempts=2), max_keys=5)
+
+    class Key:
+        pass
+
+    alive = weakref.WeakSet()
+    for _ in range(200):
+        alive.add(key := Key())
+        keyed[key]
+    assert len(alive) <= 7

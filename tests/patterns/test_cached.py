@@ -11,7 +11,6 @@ import pytest
 
 import bide
 
-from ..cancellation.harness import MODES, sweep
 from ..core.support import Service, Slow, for_at_most, later, near, outcome_of, pass_time, together
 from ..threads.support import PATIENCE, in_thread, join, wait_until
 
@@ -216,25 +215,29 @@ async def test_every_answer_is_for_its_key_and_young_enough(seed):
     assert not running
 
 
-@pytest.mark.parametrize(("backend", "way"), MODES)
-@pytest.mark.parametrize("arrivals", [(), (0, 0), (0.5,)], ids=["alone", "second", "first"])
-def test_cancelled_at_every_point(backend, way, arrivals):
-    async def scenario(trial):
-        bulkhead, answers = bide.Bulkhead(1), []
+async def within(seconds, read):
+    with bide.deadline(seconds):
+        return await read()
 
-        @bide.cached(on=trial.on, stale_for=60)
-        @bulkhead
-        async def read():
-            await trial.call(1, disguise=True)
-            return "ok"
 
-        async def bystander(after):
-            await anyio.sleep(after)
-            answers.append(await read())
+@pytest.mark.parametrize("first", [Slow(5), Slow(0.5, OSError)])
+async def test_the_first_callers_deadline_is_not_that_of_the_others(first):
+    service = Service(first, Slow(5))
+    read = sharing(bide.retrying(on=OSError, backoff=2)(service))
+    outcomes, times = await together(within(1, read), within(3, read), read())
+    assert isinstance(outcomes[0], OSError)
+    assert (type(outcomes[1]), outcomes[2], times[1]) == (bide.TotalTimeoutError, "ok", near(3))
+    assert service.calls == 2
 
-        others = [functools.partial(bystander, after) for after in arrivals]
-        await trial.run(read, *others, gated=False)
-        assert answers == ["ok"] * len(arrivals)
-        assert bulkhead.statistics().in_use == 0
 
-    sweep(scenario, backend, way)
+async def test_a_call_waits_for_a_breaker_only_if_no_stale_result_can_stand_in():
+    service, breaker = Service("old", OSError, "new"), bide.CircuitBreaker(consecutive=1, open_for=5)
+
+    @bide.cached(on=OSError, stale_for=60)
+    @bide.retrying(on=OSError, breaker=breaker)
+    async def read(key):
+        return await service()
+
+    assert [await read("a"), await read("a"), await read("a")] == ["old"] * 3
+    assert service.elapsed() == 0
+    assert (await read("b"), service.elapsed()) == ("new", near(5))

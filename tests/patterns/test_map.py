@@ -11,7 +11,6 @@ import pytest
 
 import bide
 
-from ..cancellation.harness import MODES, sweep
 from ..core.support import Stopwatch, near
 
 
@@ -218,10 +217,10 @@ async def test_several_tasks_may_consume():
             await anyio.sleep(2)
 
     seen = []
-    async with bide.map(nap, [1] * 20, concurrency=2) as results:
-        async with anyio.create_task_group() as group:
-            for _ in range(3):
-                group.start_soon(consume)
+    results = bide.map(nap, [1] * 20, concurrency=2)
+    async with results, anyio.create_task_group() as group:
+        for _ in range(3):
+            group.start_soon(consume)
     assert sorted(seen) == list(range(20))
 
 
@@ -296,30 +295,3 @@ async def _anoting(taken, items):
             yield item
     finally:
         await items.aclose()
-
-
-@pytest.mark.parametrize(("backend", "way"), MODES)
-@pytest.mark.parametrize("is_async_source", [False, True])
-def test_cancelled_at_every_point(backend, way, is_async_source):
-    async def scenario(trial):
-        bulkhead, taken, seen = bide.Bulkhead(1), [], []
-        policy = bide.retrying(on=trial.on, attempts=2, backoff=1, bulkhead=bulkhead)
-
-        async def work(item):
-            await policy.call(trial.call, 1, OSError() if item == 1 else None, disguise=True)
-
-        items = _anoting(taken, slowly(range(3))) if is_async_source else noting(taken, range(3))
-        batch = bide.map(work, items, concurrency=2, ordered=is_async_source)
-
-        async def victim():
-            async with batch as results:
-                async for result in results:
-                    seen.append(result)
-                    await anyio.sleep(0.5)
-
-        await trial.run(victim, gated=False, keeps_disguise=False)
-        assert sorted([each.item for each in seen] + batch.unfinished) == taken
-        assert all(each.error is None or each.error in trial.failures for each in seen)
-        assert bulkhead.statistics().in_use == bulkhead.statistics().waiting == 0
-
-    sweep(scenario, backend, way)

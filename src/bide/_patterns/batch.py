@@ -17,7 +17,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from operator import length_hint
 from typing import Any, Generic, TypeVar
 
@@ -113,6 +113,7 @@ class Batch:
         self._host = anyio.get_current_task() if runtime.is_async else None
 
         self._source: Iterator[tuple[int, Any]] | None = None
+        self._may_block = not isinstance(items, Sized)  # reading on would then hold up a result
         if runtime.is_async and isinstance(items, AsyncIterable):
             context = contextvars.copy_context()
             self._new_job(lambda: in_context(context, self._read_async(items))).start()
@@ -136,7 +137,7 @@ class Batch:
                 self._end_items(error)
             if self._has_more:
                 self._enqueue()
-            if self._ready or self._done:  # reading on could block
+            if self._may_block and (self._ready or self._done):
                 break
         if self._reader is not None and self._has_room():
             self._reader.wake()

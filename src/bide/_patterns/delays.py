@@ -1,13 +1,20 @@
 """`delays()`: the iterator of backoff delays, for reconnect and polling loops."""
 
+import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator
 from typing import Self
 
-from .._args import Duration, count_limit, duration, time_limit
-from .._runtime import Runtime, async_runtime, current_clock, run_blocking
+from .. import events
+from .._args import Duration, count_limit, duration, label, time_limit
+from .._errors import TotalTimeoutError
+from .._runtime import EPSILON, Clock, Runtime, async_runtime, current_clock, run_blocking
+from .._runtime.context import limits, seconds_left
 from .._runtime.frames import runtime_of_loop
+from .._runtime.stopping import Stop, Stopped, check_stop, unless_stopped, watching
+from .._telemetry import report
 from .._timing.backoff import DEFAULT_BACKOFF, Backoff, schedule
 from .._timing.scheduler import Scheduler
 
@@ -24,7 +31,10 @@ class Delays:
         attempts: int | None,
         total_timeout: Duration | None,
         reset_after: Duration | None,
+        stop: Stop | None,
+        name: str | None,
     ) -> None:
+        self._stop, self._name = check_stop(stop), label(name)
         self._backoff = schedule("backoff", backoff, reusable=reset_after is not None)
         self._attempts = count_limit("attempts", attempts)
         self._total_timeout = time_limit("total_timeout", total_timeout, positive=True)
@@ -55,7 +65,12 @@ class Delays:
         self._steps = 0
         self._ended = self._resetting = False
 
+    def _is_stopped(self) -> bool:
+        return self._stop is not None and self._stop.is_set()
+
     async def _step(self, runtime: Runtime) -> float | None:
+        if self._is_stopped():
+            return None
         clock = current_clock()
         now = clock()
         if self._resetting or (not self._ended and now - self._stepped_at >= self._reset_after):
@@ -66,8 +81,14 @@ class Delays:
             if self._ended or isinstance(decision, str):
                 self._ended = True
                 return None
-            delay = decision[0]
-        await runtime.sleep_until(clock, now + delay)
+            delay, cause = decision
+            if report.is_heard():
+                report.emit(events.DelayScheduled(self._name, self._steps, delay, cause))
+        sleep = functools.partial(_sleep, watching(self._stop, runtime), clock, now + delay)
+        with contextlib.suppress(Stopped):
+            await (sleep() if self._stop is None else unless_stopped(self._stop, runtime, sleep))
+        if self._is_stopped():
+            return None
         if self._scheduler is None:
             self._start(now)
         else:
@@ -96,19 +117,38 @@ class Delays:
         return f"<delays of {self._backoff!r}, at step {self._steps}>"
 
 
+async def _sleep(runtime: Runtime, clock: Clock, due: float) -> None:
+    """A deadline raises, since the code after an endless loop does not expect it to end."""
+    limit = limits.get()
+    if limit is None or (runtime.is_async and limit.has_fired()):  # the latter is cleanup code
+        return await runtime.sleep_until(clock, due)
+    while True:  # a deadline may end with its block while this task sleeps
+        await runtime.sleep_until(clock, min(due, clock() + seconds_left()))
+        if seconds_left() <= EPSILON:
+            raise TotalTimeoutError("the deadline passed in a loop over delays()")
+        if due - clock() <= EPSILON:
+            return
+
+
 def delays(
     backoff: Backoff = DEFAULT_BACKOFF,
     *,
     attempts: int | None = None,
     total_timeout: Duration | None = None,
     reset_after: Duration | None = None,
+    stop: Stop | None = None,
+    name: str | None = None,
 ) -> Delays:
     """Iterate with backoff. The first step yields 0.0 at once; later ones sleep, then yield that.
+
+    When a `bide.deadline` passes, it raises `TotalTimeoutError`.
 
     Args:
         backoff: A schedule, or any iterable of seconds. The loop ends when it does.
         attempts: The most steps to make.
         total_timeout: End rather than sleep past this long after the first step.
         reset_after: Reset when one pass of the loop's body has lasted this long.
+        stop: An event. Once it is set, the loop ends, also in the midst of a sleep.
+        name: The name in events.
     """
-    return Delays(backoff, attempts, total_timeout, reset_after)
+    return Delays(backoff, attempts, total_timeout, reset_after, stop, name)

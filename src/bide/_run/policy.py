@@ -29,6 +29,10 @@ from .hedge import Hedge
 from .plan import Plan
 from .trial import Try
 
+if TYPE_CHECKING:
+    from .source import Streamable
+    from .stream import Stream
+
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -118,6 +122,25 @@ class Policy(Facade[Plan]):
         call = Call(self._inner, BLOCKING, self._inner.name, read_clock(), args, kwargs)
         result: T = forms.run_sync(call, fn, Try(call))
         return result
+
+    def stream(
+        self,
+        start: "Callable[[], Streamable[T]]",
+        resume: "Callable[[T], Streamable[T]] | None" = None,
+    ) -> "Stream[T]":
+        """Retry an iterator, and never repeat an item. Enter the result, and iterate over it.
+
+        Each item is progress, `attempt_timeout` bounds the wait for each, and the guards are held
+        until the end.
+
+        Args:
+            start: Returns the items. It is called again after a failure before the first item.
+            resume: Is given the last item after a later failure, and returns those that follow it.
+                Without it, such a failure is raised.
+        """
+        from .stream import Stream
+
+        return Stream(self._inner, start, resume)
 
     def replace(self, **changes: Any) -> "Policy":
         """Return a policy with some of `retrying()`'s arguments changed. Guards stay shared."""

@@ -1,6 +1,6 @@
 """The fallbacks that enclose a call, so that it need not wait for a guard if one has an answer.
 
-A fallback is on the path of every success, so each is a bare list: `[on, outer]`. Its `on` is set to
+A fallback is on the path of every success, so each is a bare list: `[on, outer]`. Its `on` becomes
 `None` when its function returns, because a task that the function started may go on.
 """
 
