@@ -2,11 +2,10 @@
 
 from typing import Literal, NoReturn, TypeAlias, get_args
 
-from .._args import Duration, duration
+from .._args import UNSET, Duration, Unset, duration
 from ._port import Port
 
 FORMAT = 1
-STORE_TIMEOUT = 0.2
 
 OnStoreError: TypeAlias = Literal["local", "allow", "deny"]
 
@@ -15,7 +14,11 @@ class Address:
     __slots__ = ("key", "on_store_error", "port", "timeout")
 
     def __init__(
-        self, client: object, key: str, on_store_error: OnStoreError, store_timeout: Duration
+        self,
+        client: object,
+        key: str,
+        on_store_error: OnStoreError,
+        store_timeout: Duration | Unset,
     ) -> None:
         self.port = Port(client)
         if not isinstance(key, str):
@@ -27,7 +30,9 @@ class Address:
                 f"on_store_error must be 'local', 'allow' or 'deny', not {on_store_error!r}"
             )
         self.key, self.on_store_error = key, on_store_error
-        self.timeout = duration("store_timeout", store_timeout, positive=True)
+        self.timeout: float | None = None
+        if store_timeout is not UNSET:
+            self.timeout = duration("store_timeout", store_timeout, positive=True)
 
     def prefix(self, kind: str) -> str:
         # The braces keep a guard's keys on one node of a Cluster, whatever `key` holds.

@@ -13,7 +13,7 @@ from .._match import On
 from .._telemetry import report
 from .._timing.backoff import Backoff
 from ..events import BreakerState
-from ._address import STORE_TIMEOUT, Address, OnStoreError
+from ._address import Address, OnStoreError
 from ._shared_breaker import SharedBreaker
 
 
@@ -47,7 +47,8 @@ class CircuitBreaker(OwnGuard[SharedBreaker]):
         probe_timeout: The lease of a probe, which is how long a killed one keeps the next out.
         on_store_error: While Redis is unavailable: `"local"` goes on as this process's own
             breaker, `"allow"` admits all calls, and `"deny"` none.
-        store_timeout: How long a call waits for Redis before it counts as unavailable.
+        store_timeout: How long Redis may leave a round trip unanswered before it counts as
+            unavailable. If unset, 0.2 s, or more for a distant server.
 
     The other arguments are those of `bide.CircuitBreaker`.
     """
@@ -72,7 +73,7 @@ class CircuitBreaker(OwnGuard[SharedBreaker]):
         shadow: bool = False,
         name: str | None = None,
         on_store_error: OnStoreError = "local",
-        store_timeout: Duration = STORE_TIMEOUT,
+        store_timeout: Duration | Unset = UNSET,
     ) -> None:
         address = Address(client, key, on_store_error, store_timeout)
         make_gate = functools.partial(

@@ -11,7 +11,7 @@ from .._guards.shells import OwnGuard, enter_alone
 from .._match import On
 from .._runtime import run_blocking
 from .._timing.backoff import Backoff
-from ._address import STORE_TIMEOUT, Address, OnStoreError
+from ._address import Address, OnStoreError
 from ._share import Share
 from ._shared_bucket import SharedBucket
 
@@ -27,7 +27,8 @@ class TokenBucket(OwnGuard[SharedBucket]):
         max_waiters: How many callers may queue in this process.
         on_store_error: While Redis is unavailable: `"local"` keeps to this process's share of the
             rate, `"allow"` admits all calls, and `"deny"` none.
-        store_timeout: How long a call waits for Redis before it counts as unavailable.
+        store_timeout: How long Redis may leave a round trip unanswered before it counts as
+            unavailable. If unset, 0.2 s, or more for a distant server.
 
     The other arguments are those of `bide.TokenBucket`.
     """
@@ -47,7 +48,7 @@ class TokenBucket(OwnGuard[SharedBucket]):
         max_waiters: int | None = None,
         name: str | None = None,
         on_store_error: OnStoreError = "local",
-        store_timeout: Duration = STORE_TIMEOUT,
+        store_timeout: Duration | Unset = UNSET,
     ) -> None:
         address = Address(client, key, on_store_error, store_timeout)
         settings = rate, per, burst, on, penalty, max_pause, max_wait, max_waiters

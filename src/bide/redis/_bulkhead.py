@@ -1,9 +1,9 @@
 """The public concurrency limit on Redis."""
 
-from .._args import Duration, count, duration
+from .._args import UNSET, Duration, Unset, count, duration
 from .._guards.bulkhead import BulkheadStatistics
 from .._guards.shells import OwnGuard
-from ._address import STORE_TIMEOUT, Address, OnStoreError
+from ._address import Address, OnStoreError
 from ._shared_bulkhead import SharedBulkhead
 
 
@@ -20,7 +20,8 @@ class Bulkhead(OwnGuard[SharedBulkhead]):
         name: The name in errors, events and metrics.
         on_store_error: While Redis is unavailable: `"local"` keeps to this process's share of the
             slots, `"allow"` admits all calls, and `"deny"` none.
-        store_timeout: How long a call waits for Redis before it counts as unavailable.
+        store_timeout: How long Redis may leave a round trip unanswered before it counts as
+            unavailable. If unset, 0.2 s, or more for a distant server.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Bulkhead(OwnGuard[SharedBulkhead]):
         max_waiters: int | None = None,
         name: str | None = None,
         on_store_error: OnStoreError = "local",
-        store_timeout: Duration = STORE_TIMEOUT,
+        store_timeout: Duration | Unset = UNSET,
     ) -> None:
         address = Address(client, key, on_store_error, store_timeout)
         limit, lease = count("limit", limit), duration("lease", lease, positive=True)

@@ -73,6 +73,10 @@ class Channel:
         return self.link.health.is_down
 
     @property
+    def timeout(self) -> float:
+        return self.address.timeout or self.link.health.timeout
+
+    @property
     def _label(self) -> str:
         return f"the Redis {self._script.kind} {self.name!r}"
 
@@ -163,7 +167,7 @@ class Channel:
         if request is None:
             return
         # Twice the timeout leaves it to the watchdog to find an outage, and ends a wait in a crowd.
-        seconds = min(2 * self.address.timeout, max(_GRACE, until_deadline(caller)))
+        seconds = min(2 * self.timeout, max(_GRACE, until_deadline(caller)))
         if self.is_async:
             with anyio.CancelScope(shield=True):
                 await request.wait(async_runtime(), seconds)

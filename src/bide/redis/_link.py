@@ -4,8 +4,6 @@
   size, and has one round trip out at a time. It exists only while there is work.
 - Callers never touch the client. So they can stop waiting for a frozen server even in blocking
   code, and a cancellation cannot lose a reply: what it granted is handed back.
-- A watchdog times the round trip that is out. So a silent server is an outage, and a long queue
-  in front of a healthy one is not.
 """
 
 import functools
@@ -15,11 +13,12 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
-from .._runtime import Parker, Runtime, monotonic, park
+from .._runtime import Runtime, monotonic, park
 from .._runtime.lock import LOCK
 from ._health import Health
 from ._port import Port, Result, find_mistake, is_about_login
 from ._timetable import Timetable
+from ._worker import Worker
 
 if TYPE_CHECKING:
     from ._channel import Batch, Channel
@@ -27,29 +26,8 @@ if TYPE_CHECKING:
 # These keep a round trip to a few milliseconds of the server's time.
 GUARDS_PER_TRIP = 100
 OPERATIONS_PER_TRIP = 250
-# The timeout is counted in slices. One that ends late shows that this process was too busy to
-# read a reply, and counts for only a part of its length.
-_SLICES = 4
-_LATE_SLICE_WEIGHT = 0.25
 # Starting a thread costs as much as a round trip, so an idle one waits this long for more work.
 _THREAD_LINGERS = 1.0
-
-
-class _Worker:
-    def __init__(self, runtime: Runtime, loop: object) -> None:
-        self.runtime = runtime
-        self.loop = loop
-        self.trip: list[Batch] = []  # the round trip that is out
-        self.sent_at = math.inf  # of that one; infinity while idle
-        self.idle: Parker | None = None
-        self.watchdog: Parker | None = None
-        self.watched_timeout = math.inf  # infinity while there is no watchdog
-        self.tasks: dict[str, object] = {}  # asyncio keeps only weak references to them
-
-    def wake(self) -> None:
-        for parker in (self.idle, self.watchdog):
-            if parker is not None:
-                parker.wake()
 
 
 class Link:
@@ -60,7 +38,7 @@ class Link:
     def restart(self) -> None:
         """Forget all work, as the child of a fork must."""
         self.timetable: Timetable[Channel] = Timetable()
-        self.worker: _Worker | None = None
+        self.worker: Worker | None = None
         self.health.overdue.clear()
         self._ready: OrderedDict[Channel, None] = OrderedDict()
         self._timeout = math.inf  # the shortest of the guards that have used it since it was idle
@@ -72,9 +50,9 @@ class Link:
     def enqueue(self, channel: "Channel") -> None:
         """Give `channel` a place in a coming round trip. Called under the lock."""
         self._ready[channel] = None
-        self._timeout = min(self._timeout, channel.address.timeout)
-        if (worker := self.worker) and worker.watchdog and self._timeout < worker.watched_timeout:
-            worker.watchdog.wake()
+        self._timeout = min(self._timeout, channel.timeout)
+        if self.worker is not None:
+            self.worker.shorten_timeout(self._timeout)
 
     def start(self, runtime: Runtime) -> None:
         """See that a worker looks at the queue and the timetable."""
@@ -82,14 +60,11 @@ class Link:
         with LOCK:
             worker = self.worker
             if worker is not None and worker.loop is loop:
-                if worker.idle is not None:
-                    worker.idle.wake()
-                    worker.idle = None
-                return
+                return worker.wake()
             if not self._ready and not self.timetable.entries:
                 return
             self._dismiss_worker()
-            worker = self.worker = _Worker(runtime, loop)
+            worker = self.worker = Worker(runtime, loop)
         try:
             worker.tasks["work"] = runtime.spawn(functools.partial(self._work, worker))
         except BaseException:  # such as a KeyboardInterrupt, or no more threads
@@ -98,35 +73,39 @@ class Link:
 
     # The worker.
 
-    async def _work(self, worker: _Worker) -> None:
-        runtime = worker.runtime
-        ends_at = 0.0
+    async def _work(self, worker: Worker) -> None:
         try:
-            while True:
-                with LOCK:
-                    if self.worker is not worker:
-                        return
-                    now = monotonic()
-                    if trip := self._pack(now):
-                        worker.trip, worker.sent_at, worker.idle = trip, now, None
-                        ends_at = now + (0 if runtime.is_async else _THREAD_LINGERS)
-                        if needs_watchdog := worker.watched_timeout == math.inf:
-                            worker.watched_timeout = self._timeout
-                    else:
-                        worker.sent_at = self._timeout = math.inf
-                        if not self.timetable.entries and now >= ends_at:
-                            return self._dismiss_worker()
-                        due = max(self.timetable.next_due(), self.health.next_try())
-                        pause = (due if self.timetable.entries else ends_at) - now
-                        parker = worker.idle = runtime.parker()
-                if not trip:
-                    await park(parker, monotonic, pause + 0.001, certain=False)
-                    continue
-                if needs_watchdog:
-                    worker.tasks["watch"] = runtime.spawn(functools.partial(self._watch, worker))
-                await self._send(worker, trip)
+            with worker.scope():
+                await self._send_until_idle(worker)
         finally:
             self._retire(worker)
+
+    async def _send_until_idle(self, worker: Worker) -> None:
+        runtime = worker.runtime
+        ends_at = 0.0
+        while True:
+            with LOCK:
+                if self.worker is not worker:
+                    return
+                now = monotonic()
+                if trip := self._pack(now):
+                    worker.trip, worker.sent_at, worker.idle = trip, now, None
+                    ends_at = now + (0 if runtime.is_async else _THREAD_LINGERS)
+                    if needs_watchdog := worker.watched_timeout == math.inf:
+                        worker.watched_timeout = self._timeout
+                else:
+                    worker.sent_at = self._timeout = math.inf
+                    if not self.timetable.entries and now >= ends_at:
+                        return self._dismiss_worker()
+                    due = max(self.timetable.next_due(), self.health.next_try())
+                    pause = (due if self.timetable.entries else ends_at) - now
+                    parker = worker.idle = runtime.parker()
+            if not trip:
+                await park(parker, monotonic, pause + 0.001, certain=False)
+                continue
+            if needs_watchdog:
+                worker.tasks["watch"] = runtime.spawn(functools.partial(self._watch, worker))
+            await self._send(worker, trip)
 
     def _pack(self, now: float) -> "list[Batch]":
         timetable, health = self.timetable, self.health
@@ -146,7 +125,7 @@ class Link:
             trip.append(batch)
         return trip
 
-    async def _send(self, worker: _Worker, trip: "list[Batch]") -> None:
+    async def _send(self, worker: Worker, trip: "list[Batch]") -> None:
         port, calls = trip[0].channel.address.port, [batch.call for batch in trip]
         results = await port.run(calls)
         failure = _find_failure(results)
@@ -158,6 +137,8 @@ class Link:
             results = await port.run(calls)
             failure, is_forgiven = _find_failure(results), False
         received_at = monotonic()
+        if not failure:
+            self.health.took(received_at - worker.sent_at)
         mistakes = [find_mistake(each) if isinstance(each, Exception) else None for each in results]
         if self.health.is_down:
             login_errors = (each for each in mistakes if each and is_about_login(each))
@@ -199,40 +180,24 @@ class Link:
         """Leave the worker, and a round trip that is out, to themselves."""
         worker, self.worker = self.worker, None
         if worker is not None:
-            worker.wake()
+            worker.dismiss()
             for batch in worker.trip:
                 batch.channel.lose(batch.requests)
 
-    def _retire(self, worker: _Worker) -> None:
+    def _retire(self, worker: Worker) -> None:
         with LOCK:
             self.health.overdue.discard(worker)
             if self.worker is worker:  # its loop is shutting down
                 self._dismiss_worker()
                 self._lose_the_rest()
+            elif self.worker is not None:
+                self.worker.wake()  # it may have been waiting for an overdue one to end
 
-    # The watchdog.
-
-    async def _watch(self, worker: _Worker) -> None:
-        silence, watched = 0.0, math.inf
-        while True:
-            with LOCK:
-                if self.worker is not worker or worker.sent_at == math.inf:
-                    worker.watched_timeout, worker.watchdog = math.inf, None
-                    return
-                timeout = worker.watched_timeout = self._timeout
-                if silence >= timeout and worker.sent_at == watched:
-                    name = worker.trip[0].channel.name if worker.trip else None
-                    break
-                began, parker = monotonic(), worker.runtime.parker()
-                worker.watchdog = parker
-            step = timeout / _SLICES
-            await park(parker, monotonic, min(step, timeout - silence), certain=False)
-            if worker.sent_at != watched:
-                silence, watched = 0.0, worker.sent_at
-            now = monotonic()
-            weight = _LATE_SLICE_WEIGHT if now - began > 2 * step else 1
-            silence += weight * min(step, max(0.0, now - max(began, watched)))
-        self.health.failed(name, "TimeoutError")
+    async def _watch(self, worker: Worker) -> None:
+        if not await worker.watch(lambda: self._timeout):
+            return
+        trip = worker.trip
+        self.health.failed(trip[0].channel.name if trip else None, "TimeoutError")
         with LOCK:
             if self.worker is worker:
                 self.health.overdue.add(worker)

@@ -43,8 +43,6 @@ _REFRESH_AFTER = 0.5
 _STALE_AFTER = 0.9
 # How often a process whose callers wait for another's probe asks how that went.
 _PROBE_POLL_INTERVAL = 0.1
-# A process that hears of a recovery later than this adds no load to it, and needs no ramp.
-_RAMP_WITHIN = 5.0
 _DECISIONS = {"open", "close", "force_open", "reset", "end_probe"}
 # The ticket of a call that `on_store_error="allow"` let through.
 _UNCOUNTED = object()
@@ -293,7 +291,7 @@ class SharedBreaker(Member, InnerBreaker):
         circuit, is_new = self._circuit, period != self._period
         self._heard_at, self.gate.machine.shadow = at, self._is_shadow
         own_probes = sum(lease.period == period for lease in self._leases.values())
-        circuit.probes_elsewhere = max(0, probes - own_probes)
+        circuit.probes_elsewhere = max(0, probes - own_probes) if is_open and not reopens_in else 0
         self.gate.queue.wake_first()
         self._publish()
         if any(request.operation[0] in _DECISIONS for request in self.channel.queue):
