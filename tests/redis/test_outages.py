@@ -285,3 +285,58 @@ async def test_wrong_password_is_reported_although_the_client_retries_it(kind, s
             with pytest.raises(StoreError, match="password"):
                 await bucket.acquire()
         await until_idle(bucket)
+
+
+async def test_deadline_bounds_a_round_trip_and_a_release(fleet, server):
+    """`store_timeout` is 20 s."""
+    guards = [fleet.bucket(1), fleet.breaker(), fleet.bulkhead(2)]
+
+    async def freeze():
+        server.freeze()
+
+    began = time.monotonic()
+    await fleet.call(bide.retrying(on=(), bulkhead=guards[2], total_timeout=0.3), freeze)
+    for guard in guards:
+        with pytest.raises(bide.TotalTimeoutError), bide.deadline(0.02):
+            await fleet.call(guard)
+    assert time.monotonic() - began < 4
+    server.thaw()
+    await until(lambda: guards[2].statistics().in_use == 0)
+
+
+@once
+async def test_distant_server_is_no_outage_by_default(fleet, server, monkeypatch, caplog):
+    async def slowly(*args, **options):
+        await anyio.sleep(0.22)
+        return await send(*args, **options)
+
+    await fleet.bucket(1, HOUR).acquire()
+    async with connect("redis", server) as client:
+        send = client.execute_command
+        monkeypatch.setattr(client, "execute_command", slowly)
+        bucket = bide.redis.TokenBucket(client, fleet.key, 1, HOUR)
+        assert [await bucket.try_acquire() for _ in range(2)] == [False, False]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("kind", ["valkey", "coredis-trio"])
+async def test_abandoned_round_trip_is_cancelled(coredis_leftovers, fleet, server, monkeypatch):
+    monkeypatch.setattr("bide.redis._worker._CANCEL_AFTER", 0.02)
+    bucket = fleet.bucket(1, HOUR, burst=2)
+    await bucket.acquire()
+    channel_of(bucket).address.timeout = 0.02
+    server.freeze()
+    await bucket.acquire()
+    assert channel_of(bucket).is_down
+    await until_idle(bucket)
+    server.thaw()
+
+
+@once
+async def test_allow_lets_the_breakers_waiters_go(fleet, server):
+    breaker = fleet.breaker(max_wait=None, on_store_error="allow")
+    await breaker.force_open()
+    async with anyio.create_task_group() as group:
+        group.start_soon(fleet.call, breaker)
+        await until(lambda: breaker.statistics().waiting)
+        server.kill()

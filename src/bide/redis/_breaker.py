@@ -1,37 +1,16 @@
 """The public circuit breaker on Redis."""
 
 import functools
-import math
 from typing import Any
 
 from .._args import UNSET, Duration, Unset
-from .._facade import inner_of
-from .._guards import breaker as local
-from .._guards.breaker import BreakerStatistics
+from .._guards.breaker import BreakerStatistics, breaker_gate
 from .._guards.shells import OwnGuard
 from .._match import On
-from .._telemetry import report
 from .._timing.backoff import Backoff
 from ..events import BreakerState
 from ._address import Address, OnStoreError
 from ._shared_breaker import SharedBreaker
-
-
-def breaker_gate(name: str | None, **settings: Any) -> Any:
-    shell = local.CircuitBreaker(name, **settings)
-    report.live_guards.discard(shell)
-    gate: Any = inner_of(shell)
-    gate.force_open, gate.reset, gate.statistics = shell.force_open, shell.reset, shell.statistics
-    circuit, wait = gate.machine.circuit, gate.machine.circuit.wait
-    circuit.probes_elsewhere, circuit.probe_timeout = 0, circuit.rules.probe_timeout
-
-    def delay(now: float) -> float:
-        is_full = len(circuit.probes) + circuit.probes_elsewhere >= circuit.rules.probes
-        return float(wait(now) or (math.inf if is_full and circuit.state != "closed" else 0.0))
-
-    circuit.wait, rejection = delay, gate.rejection
-    gate.rejection = lambda s: rejection(circuit.open_for.latest if circuit.probes_elsewhere else s)
-    return gate
 
 
 class CircuitBreaker(OwnGuard[SharedBreaker]):
@@ -59,16 +38,16 @@ class CircuitBreaker(OwnGuard[SharedBreaker]):
         key: str,
         *,
         on: On | None = None,
-        consecutive: int | None = 10,
-        failure_rate: float | None = 0.5,
-        window_calls: int = 100,
+        consecutive: int | Unset | None = UNSET,
+        failure_rate: float | Unset | None = UNSET,
+        window_calls: int | Unset = UNSET,
         window: Duration | None = None,
-        min_calls: int = 20,
+        min_calls: int | Unset = UNSET,
         slow_after: Duration | None = None,
-        open_for: Backoff = local.DEFAULT_OPEN_FOR,
+        open_for: Backoff | Unset = UNSET,
         probes: int = 1,
         successes: int = 1,
-        probe_timeout: Duration = 30,
+        probe_timeout: Duration | Unset = UNSET,
         max_wait: Duration | Unset | None = UNSET,
         shadow: bool = False,
         name: str | None = None,

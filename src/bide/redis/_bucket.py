@@ -5,7 +5,7 @@ from typing import Any
 
 from .._args import UNSET, Duration, Unset, duration, number
 from .._guards.charge import Charge, InnerCharge
-from .._guards.limiter import DEFAULT_PENALTY, LimiterStatistics
+from .._guards.limiter import DEFAULT_PENALTY, LimiterStatistics, refuse_overridden_acquire
 from .._guards.protocol import BLOCKING_CALLER, async_caller
 from .._guards.shells import OwnGuard, enter_alone
 from .._match import On
@@ -53,6 +53,9 @@ class TokenBucket(OwnGuard[SharedBucket]):
         address = Address(client, key, on_store_error, store_timeout)
         settings = rate, per, burst, on, penalty, max_pause, max_wait, max_waiters
         super().__init__(SharedBucket(address, functools.partial(Share, *settings), name))
+
+    def __init_subclass__(cls) -> None:
+        refuse_overridden_acquire(cls)
 
     async def acquire(self, cost: float = 1) -> None:
         """Wait until `cost` is admitted, or raise `RateLimitedError`."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from .._errors import CircuitOpenError, RejectedError
 from .._guards.breaker import BreakerGate
 from .._guards.circuit import CLOSED, HALF_OPEN, OPEN
+from .._guards.permits import UNCOUNTED
 from .._guards.protocol import (
     NO_OUTCOME,
     SUCCESS,
@@ -44,8 +45,6 @@ _STALE_AFTER = 0.9
 # How often a process whose callers wait for another's probe asks how that went.
 _PROBE_POLL_INTERVAL = 0.1
 _DECISIONS = {"open", "close", "force_open", "reset", "end_probe"}
-# The ticket of a call that `on_store_error="allow"` let through.
-_UNCOUNTED = object()
 
 
 class _Lease(NamedTuple):
@@ -64,7 +63,7 @@ class SharedBreaker(Member, InnerBreaker):
         keep_real_time(gate)
         super().__init__(address, _SCRIPT, name, gate.max_wait)
         gate.reported_as, self.on = self, gate.on
-        self._circuit, self._is_shadow = gate.machine.circuit, gate.machine.shadow
+        self._circuit, self._is_shadow = gate.circuit, gate.machine.shadow
         self._published = self._circuit.period, CLOSED  # the local state that needs no publishing
         self._has_closed = False  # and has yet to hear the fleet say so
         self._period = 0  # the fleet's, as last heard of
@@ -101,7 +100,7 @@ class SharedBreaker(Member, InnerBreaker):
                 ticket = await self.gate.enter(waiter)
             if await self._confirm(ticket, caller):
                 return ticket
-        return _UNCOUNTED
+        return UNCOUNTED
 
     async def check(self, caller: InnerCaller) -> None:
         if await self._uses_gate(caller):
@@ -110,7 +109,7 @@ class SharedBreaker(Member, InnerBreaker):
 
     async def permit(self, caller: InnerCaller) -> Ticket | None:
         if not await self._uses_gate(caller):
-            return _UNCOUNTED
+            return UNCOUNTED
         ticket = await self.gate.permit(caller)
         return ticket if ticket is not None and await self._confirm(ticket, caller) else None
 
@@ -191,9 +190,7 @@ class SharedBreaker(Member, InnerBreaker):
         return self.gate.judge(outcome)
 
     def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> Pending:
-        return (
-            None if ticket is _UNCOUNTED else self._exit(ticket, verdict, outcome, outcome.caller)
-        )
+        return self._exit(ticket, verdict, outcome, outcome.caller)
 
     def _exit(
         self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome, caller: InnerCaller
@@ -203,11 +200,9 @@ class SharedBreaker(Member, InnerBreaker):
             self.gate.exit(ticket, verdict, outcome)
         finally:  # a listener may raise
             request = self._report(ticket, succeeded=succeeded)
-        return self.channel.deliver(request, caller)
+        return None if request is None else self.channel.deliver(request, caller)
 
     async def answered(self, ticket: Ticket) -> Ticket:
-        if ticket is _UNCOUNTED:
-            return ticket
         succeeded = self._is_counted_probe(ticket)
         try:
             return await self.gate.answered(ticket)
@@ -215,7 +210,7 @@ class SharedBreaker(Member, InnerBreaker):
             self._report(ticket, succeeded=succeeded)
 
     def _is_counted_probe(self, ticket: Ticket) -> bool:
-        return ticket in self._leases and ticket.period is self._circuit.period
+        return ticket in self._leases and self._circuit.counts(ticket)
 
     def _report(self, ticket: Ticket, *, succeeded: bool) -> Request | None:
         """Tell the fleet what came of a call, if that concerns it."""

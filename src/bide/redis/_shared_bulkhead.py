@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import events
 from .._args import Duration, count_limit
-from .._errors import BulkheadFullError
+from .._errors import BulkheadFullError, MisuseError
 from .._guards.bulkhead import BulkheadStatistics
 from .._guards.deadlock import Deadlocks, Slot
 from .._guards.protocol import Activity, InnerCaller, InnerOutcome, Pending, Ticket, Verdict
@@ -26,7 +26,7 @@ from ._request import Reply
 from ._timetable import Duty
 from ._waiting import Wait
 
-_SCRIPT = Script("bulkhead")
+_SCRIPT = Script("bulkhead", "stuck")
 # A script cannot wait, so a process that has waiters asks this often.
 _POLL_INTERVAL = 0.025
 # Renewal also restores the leases after a restart of the store, so it is not left for long.
@@ -34,16 +34,19 @@ _LONGEST_RENEWAL = 1.0
 # These bound a script's work, however many callers there are.
 _HOLDERS_PER_BATCH = 500
 _MOST_LISTED = 128
+# A line that has stood for this long is searched for a deadlock.
+_STANDING = 0.25
 
 
 class Lease(Slot):
     """The ticket: one caller's place in the line, from when it joins until it leaves."""
 
-    __slots__ = ("number", "wait")
+    __slots__ = ("is_deadlocked", "number", "wait")
 
     def __init__(self, number: int, wait: Wait) -> None:
         super().__init__(wait.began)
         self.number, self.wait = number, wait
+        self.is_deadlocked = False
 
 
 class SharedBulkhead(Member):
@@ -72,7 +75,7 @@ class SharedBulkhead(Member):
         self._deadlocks = Deadlocks()
         self._unrenewed: list[int] = []
         self._mistake: BaseException | None = None
-        self._fleet_in_use = 0
+        self._fleet_in_use = self._stuck = 0
         self._renewed_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,6 +141,12 @@ class SharedBulkhead(Member):
                         return
                     if channel.is_down and channel.address.on_store_error == "deny":
                         raise self.rejection(RETRY_INTERVAL)
+                    if lease.is_deadlocked:
+                        raise MisuseError(
+                            "every call that holds a slot of this bulkhead, in any process, waits "
+                            "for a second slot, which would last for ever: use the bulkhead once "
+                            "on each path"
+                        )
                     if lease.number not in self._waiters:
                         wait.refuse_if_too_long(math.inf)
                         raise self.rejection(math.inf)
@@ -145,6 +154,21 @@ class SharedBulkhead(Member):
                     wait.refuse_if_too_long(math.inf)
                     wait.prepare()
                 await wait.park(math.inf)
+
+    def _count_stuck(self, now: float) -> int:
+        """The slots that this process holds, if every holder waits for another. Else 0."""
+        first, holders = next(iter(self._waiters.values()), None), self._holders.values()
+        is_standing = first is not None and now - first.began > _STANDING
+        is_stuck = is_standing and all(map(self._deadlocks.blocking_task, holders))
+        return len(holders) if is_stuck else 0
+
+    def _break_deadlock(self) -> None:
+        """Fail the newest waiter that a holder depends on."""
+        tasks = {self._deadlocks.blocking_task(slot) for slot in self._holders.values()}
+        for lease in reversed(self._waiters.values()):
+            if lease.holder and id(lease.holder()) in tasks:
+                lease.is_deadlocked = True
+                return lease.wait.wake()
 
     def _refuse_to_block_own_loop(self) -> None:
         with LOCK:
@@ -244,14 +268,19 @@ class SharedBulkhead(Member):
             "window": self._window,
             "has_unlisted": len(self._waiters) > self._window,
         }
+        was_stuck, self._stuck = self._stuck, self._count_stuck(now)
+        if was_stuck or self._stuck:
+            settings["stuck"] = self._stuck
         if after_loss:
             settings["known"] = [*holders, *(number for number, _ in listed)]
         return settings
 
     def apply_state(self, state: Reply, at: float) -> None:
-        self._fleet_in_use, granted = state
+        self._fleet_in_use, granted, is_deadlocked = state
         self._mistake = None
         self._grant([number for number in granted if number in self._waiters])
+        if is_deadlocked:
+            self._break_deadlock()
         if self._unrenewed or (self._waiters and 2 * len(granted) > self._window):
             self.channel.add(("look",))
 

@@ -3,6 +3,11 @@
 --
 -- A member lists only its first `settings.window` waiters, which it names in each batch. It lists
 -- each of the others when there is room, at the place that its time of arrival gives it.
+--
+-- STUCK lists the members whose holders all wait for a second slot, as MEMBER:SLOTS by expiry.
+
+local STUCK = KEYS[5]
+local STUCK_LIFE = math.min(1, settings.lease)
 
 local limit, expiry = settings.limit, exact(now + settings.lease)
 
@@ -63,6 +68,24 @@ for index, waiter in ipairs(settings.waiters) do
 end
 local has_unlisted = settings.has_unlisted
 
+-- Whether such members hold every slot. Only the one that completes the deadlock is told.
+local function is_deadlocked(own_slots)
+  redis.call('ZREMRANGEBYSCORE', STUCK, '-inf', exact(now))
+  local slots = own_slots
+  for _, name in ipairs(redis.call('ZRANGE', STUCK, 0, -1)) do
+    if own_number(name) then
+      redis.call('ZREM', STUCK, name)
+    else
+      slots = slots + tonumber(name:match('%d+$'))
+    end
+  end
+  if own_slots > 0 and slots < limit then
+    redis.call('ZADD', STUCK, exact(now + STUCK_LIFE), lease_name(own_slots))
+    expire(STUCK, STUCK_LIFE)
+  end
+  return own_slots > 0 and slots >= limit
+end
+
 local handlers = {}
 
 function handlers.look() end
@@ -97,5 +120,6 @@ return run(handlers, function()
     local rank = redis.call('ZRANK', CLAIMS, lease_name(number))
     if rank and rank < limit then granted[#granted + 1] = number end
   end
-  return { math.min(limit, redis.call('ZCARD', CLAIMS)), granted }
+  local deadlocked = settings.stuck and is_deadlocked(settings.stuck)
+  return { math.min(limit, redis.call('ZCARD', CLAIMS)), granted, deadlocked and 1 or 0 }
 end)
