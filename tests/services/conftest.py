@@ -3,6 +3,7 @@ import os
 import pytest
 
 from ..http.server import Server
+from . import drivers
 from .postgres import PROGRAMS, postgres_server
 
 
@@ -29,3 +30,16 @@ def postgres():
         pytest.skip("PostgreSQL is not installed")
     with postgres_server() as running:
         yield running
+
+
+@pytest.fixture
+def orders(postgres):
+    """Makes an empty table, and gives a function that counts its committed rows."""
+    psycopg = pytest.importorskip("psycopg")
+    drivers.psycopg(postgres.url, "DROP TABLE IF EXISTS orders", "CREATE TABLE orders (id int)")
+
+    def count():
+        with psycopg.connect(postgres.url) as db:
+            return db.execute("SELECT count(*) FROM orders").fetchone()[0]
+
+    return count

@@ -26,7 +26,7 @@ class Postgres:
     """One server, with nothing synced to disk, that can be stopped and started again."""
 
     def __init__(self, directory):
-        self.port = free_port()
+        self.port, self._process = free_port(), None
         self.url = url_of(self.port)
         self._data = Path(directory, "data")
         self._options = {"cwd": directory, "stdout": subprocess.DEVNULL}
@@ -37,6 +37,8 @@ class Postgres:
         subprocess.run([*command, "--no-locale", "-E", "UTF8"], check=True, **self._options)
 
     def start(self):
+        if self._process is not None and self._process.poll() is None:
+            return
         command = [PROGRAMS / "postgres", "-D", self._data, "-F", "-k", "", "-h", "127.0.0.1"]
         command += ["-p", str(self.port), "-c", "deadlock_timeout=10ms"]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._options)
@@ -66,16 +68,19 @@ def postgres_server():
 
 
 class Proxy:
-    """Passes everything on, but once: at the server's first reply that contains `marker`, it cuts
-    the connection, or with `stall` leaves it silent. The reply to a commit contains `COMMIT`."""
+    """Passes everything on, but for the server's first reply that contains `marker`.
 
-    def __init__(self, port, marker=b"COMMIT", *, stall=False):
+    `then` is "cut" the connection, "stall" it until `resume`, or "refuse": cut later ones too.
+    """
+
+    def __init__(self, port, marker, *, then="cut"):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = url_of(self.port)
-        self.has_struck = False
-        self._upstream, self._marker, self._stall = port, marker, stall
-        self._stopping = False
+        self._has_struck = False
+        self._upstream, self._marker, self._then = port, marker, then
+        self._stopping = self._is_resumed = False
+        self._held = None
         self._peers = {}
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
@@ -90,6 +95,12 @@ class Proxy:
         for each in (self._listener, *self._peers):
             each.close()
 
+    def resume(self):
+        self._is_resumed = True
+        if self._held is not None:
+            with contextlib.suppress(OSError):
+                self._held[0].sendall(self._held[1])
+
     def _run(self):
         while not self._stopping:
             ready = select.select([self._listener, *self._peers], [], [])[0][0]
@@ -97,6 +108,8 @@ class Proxy:
                 client = self._listener.accept()[0]
                 server = socket.create_connection(("127.0.0.1", self._upstream))
                 self._peers |= {client: server, server: client}
+                if self._has_struck and self._then == "refuse":
+                    self._cut(client)
             elif not self._forward(ready):
                 self._cut(ready)
 
@@ -111,9 +124,9 @@ class Proxy:
         with contextlib.suppress(OSError):
             data = source.recv(65536)
             is_reply = source.getpeername()[1] == self._upstream
-            if is_reply and self._marker in data and not self.has_struck:
-                self.has_struck = True
-                return self._stall
+            if is_reply and self._marker in data and not (self._has_struck or self._is_resumed):
+                self._has_struck, self._held = True, (self._peers[source], data)
+                return self._then == "stall"
             self._peers[source].sendall(data)
             return bool(data)
         return False

@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from websockets.datastructures import Headers as WebSocketHeaders
 
 import bide
+from bide._timing import hints
 from bide._timing.hints import (
     code_of,
     headers_of,
@@ -170,3 +171,11 @@ def test_the_ietf_field_is_split_into_quotas():
         {"name": "a", "q": "5", "w": "1"},
         {"name": "b", "q": "9"},
     ]
+
+
+def test_a_settled_error_is_not_read_again():
+    error = OSError()
+    error.status, error.headers = 503, {"Retry-After": "3"}
+    hints.settle(error)
+    error.headers = {}
+    assert (hints.is_throttling(error), hints.retry_after(error)) == (True, 3)

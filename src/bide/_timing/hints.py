@@ -15,8 +15,9 @@ from .services import SHOULD_RETRY_HEADERS, Meaning
 
 HintReader: TypeAlias = Callable[[Any], Duration | None]
 
-_PUSHBACK = "grpc-retry-pushback-ms"
-_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after", _PUSHBACK)
+_SETTLED = "bide_judged"
+PUSHBACK = "grpc-retry-pushback-ms"
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after", PUSHBACK)
 # A reset above these (the year 2001) is a point in time; below, a delay.
 _EPOCH_SECONDS, _EPOCH_MILLISECONDS = 1e9, 1e12
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -37,6 +38,8 @@ def retry_after(error_or_response: object) -> float | None:
     """
     if is_bare(error_or_response):
         return None
+    if (settled := _settled(error_or_response)) is not None:
+        return settled[1]
     for link in chain(error_or_response):
         if (stated := as_number(getattr(link, "retry_after", None))) is not None:
             return stated
@@ -96,18 +99,33 @@ def is_spent_credit(source: object) -> bool:
 
 def meaning_of(source: object) -> Meaning | None:
     """What the reply in `source` means, or `None` if there is no reply to judge."""
+    if (settled := _settled(source)) is not None:
+        return settled[0]
     reply = reply_of(source)
-    if reply is None:
-        return None
+    return None if reply is None else _meaning_in(reply, lambda: retry_after(source))
+
+
+def settle(error: BaseException) -> None:
+    """Judge once an error that will not change, since a policy and its guards ask many times."""
+    if (reply := reply_of(error)) is not None:
+        hint = _hint_in(reply)
+        vars(error)[_SETTLED] = _meaning_in(reply, lambda: hint), hint
+
+
+def _settled(source: object) -> tuple[Meaning | None, float | None] | None:
+    return vars(source).get(_SETTLED) if isinstance(source, BaseException) else None
+
+
+def _meaning_in(reply: Reply, hint: Callable[[], float | None]) -> Meaning | None:
     meaning, status, headers = reply.meaning(), reply.status or 0, reply.headers
     if meaning is Meaning.SPENT:
         return meaning
     advice = [each for name in SHOULD_RETRY_HEADERS for each in values_of(headers, name)]
     advice = [each.lower() for each in advice]
     # By gRPC's proposal A6, a pushback that is negative or cannot be read means "do not retry".
-    if "false" in advice or (_PUSHBACK in headers and _milliseconds(headers, _PUSHBACK) is None):
+    if "false" in advice or (PUSHBACK in headers and _milliseconds(headers, PUSHBACK) is None):
         return Meaning.PERMANENT
-    if (status in (403, 503) or "UNAVAILABLE" in reply.codes) and retry_after(source) is not None:
+    if (status in (403, 503) or "UNAVAILABLE" in reply.codes) and hint() is not None:
         return Meaning.THROTTLED
     # GitHub puts its quota headers on every 403, a lack of permission too.
     if status == 403 and any(_spent_quotas(headers)):

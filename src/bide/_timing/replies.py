@@ -101,7 +101,8 @@ def normalize(headers: Any) -> Headers:
     clean: Headers = {}
     with contextlib.suppress(TypeError, ValueError):  # something else that is called "headers"
         for raw_name, raw_value in headers:
-            name, value = _text(raw_name).lower(), _text(raw_value)
+            lines = raw_value if isinstance(raw_value, list) else [raw_value]  # as in grpc.aio
+            name, value = _text(raw_name).lower(), ", ".join(map(_text, lines))
             clean[name] = f"{clean[name]}, {value}" if name in clean else value
     return clean
 
