@@ -14,20 +14,20 @@ import bide.prometheus
 
 from .table import print_table
 
-ALLOWANCE_NS = 1000
-
 
 def prometheus():
     registry = CollectorRegistry()
     counter = Counter("own", "", ["name", "outcome"], registry=registry)
-    return counter.labels("api", "success").inc, lambda: bide.prometheus.instrument(registry)
+    return counter.labels("api", "success").inc, functools.partial(
+        bide.prometheus.instrument, registry
+    )
 
 
 def opentelemetry():
     provider = MeterProvider([InMemoryMetricReader()])
     counter = provider.get_meter("own").create_counter("own")
     add = functools.partial(counter.add, 1, {"name": "api", "outcome": "success"})
-    return add, lambda: bide.otel.instrument(provider)
+    return add, functools.partial(bide.otel.instrument, provider)
 
 
 def main():
@@ -49,17 +49,19 @@ def main():
         increment, instrument = library()
         timings = []
         for _ in range(rounds):  # interleaved, so that drift touches all three alike
-            undo = instrument()
-            measured = nanoseconds(call)
-            undo()
-            timings.append((nanoseconds(call), measured, nanoseconds(increment)))
-        off, on, own = map(min, zip(*timings, strict=True))
+            measured = []
+            for durations in (False, True):
+                undo = instrument(durations=durations)
+                measured.append(nanoseconds(call))
+                undo()
+            timings.append((nanoseconds(call), *measured, nanoseconds(increment)))
+        off, on, timed, own = map(min, zip(*timings, strict=True))
         extra = on - off - own
-        figures = (f"{figure:,.0f}" for figure in (off, on, own, extra))
-        rows.append([name, *figures, "yes" if extra <= ALLOWANCE_NS else "no"])
+        figures = (f"{figure:,.0f}" for figure in (off, own, extra, timed - on))
+        rows.append([name, *figures])
     print_table(
         f"A successful decorated call, in ns (best of {rounds} rounds)",
-        ["Library", "Metrics off", "Metrics on", "Its own increment", "bide adds", "Within 1 µs"],
+        ["Library", "Metrics off", "Its own increment", "bide adds", "The histogram adds"],
         rows,
     )
 

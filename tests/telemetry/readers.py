@@ -13,7 +13,7 @@ class Reader:
     def series(self, metric):
         """Map each series' label values, with `name` first, to its value."""
         return {
-            (labels.pop("name"), *(labels[key] for key in sorted(labels))): value
+            (labels.pop("name"), *(labels[key] for key in sorted(labels) if labels[key])): value
             for name, labels, value in self.samples()
             if name == f"bide_{metric}"
         }

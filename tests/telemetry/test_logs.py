@@ -8,6 +8,8 @@ import pytest
 import bide
 from bide.testing import instant
 
+from ..core.support import http_error
+
 
 @pytest.fixture(autouse=True)
 def clock(caplog):
@@ -82,3 +84,31 @@ def test_nothing_is_printed_unless_logging_is_configured():
     script = "import bide; bide.CircuitBreaker().force_open()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def raise_(error):
+    raise error
+
+
+def test_a_line_has_the_status(caplog):
+    with pytest.raises(OSError):
+        bide.retrying(on=OSError, attempts=1, name="api").call_sync(raise_, http_error(502))
+    assert lines(caplog) == [("WARNING", "api: gave up on OSError 502 after attempt 1 (attempts)")]
+    assert caplog.records[0].bide_code == "502"
+
+
+def test_an_outage_does_not_flood_the_log(caplog, clock):
+    policy = bide.retrying(on=OSError, backoff=0, name="api")
+
+    def call(status):
+        with contextlib.suppress(OSError):
+            policy.call_sync(raise_, http_error(status))
+
+    for _ in range(500):
+        call(502)
+    assert len(lines(caplog)) == 20
+    call(503)
+    assert len(lines(caplog)) == 25, "another kind of failure still shows"
+    clock.jump(30)
+    call(502)
+    assert lines(caplog)[25][1].endswith("(1990 similar lines were left out)")

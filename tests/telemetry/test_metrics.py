@@ -10,6 +10,7 @@ import pytest
 import bide
 from bide._telemetry import report as _report
 
+from ..core.support import Service, Slow, http_error, later, together
 from .readers import OpenTelemetry, Prometheus
 from .test_events import failing
 
@@ -184,3 +185,47 @@ def test_a_missing_extra_names_the_install_command(monkeypatch, extra, library):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ImportError, match=rf'pip install "bide\[{extra}\]"'):
         importlib.import_module(f"bide.{extra}")
+
+
+async def test_a_502_does_not_look_like_a_429(metrics):
+    errors = http_error(502), http_error(429), http_error(502)
+    with pytest.raises(OSError):
+        await bide.retrying(on=OSError, attempts=3, name="api").call(failing(*errors))
+    assert metrics.of("api", "retries") == {"backoff 502 OSError": 1, "backoff 429 OSError": 1}
+    assert metrics.of("api", "give_ups") == {"502 OSError attempts": 1}
+
+
+@pytest.mark.parametrize(("durations", "expected"), [(True, {"success": 5}), (False, {})])
+async def test_a_calls_duration_includes_its_waits(reader, instrument, durations, expected):
+    instrument(durations=durations)
+    policy = bide.retrying(on=OSError, backoff=3, name="api")
+    await policy(Service(Slow(1, OSError), Slow(1)))()
+    assert reader.of("api", "call_duration_sum") == pytest.approx(expected)
+
+
+async def test_gauges_show_slots_in_use_and_waiters(metrics):
+    policy = bide.retrying(on=(), bulkhead=bide.Bulkhead(2, name="g-slots"))
+
+    def read():
+        return metrics.of("g-slots", "in_use"), metrics.of("g-slots", "waiting")
+
+    calls = [policy.call(anyio.sleep, 2) for _ in range(5)]
+    outcomes, _ = await together(*calls, later(1, read))
+    assert outcomes[-1] == ({"bulkhead": 2}, {"bulkhead": 3})
+    assert read() == ({}, {})
+
+
+async def test_gauges_count_a_pools_targets_and_never_name_them(metrics):
+    policy = bide.policy(on=OSError, pool=bide.Pool(["sk-a", "sk-b", "sk-c"], name="g-keys"))
+    for _ in range(200):
+        async for attempt in policy:
+            async with attempt:
+                if attempt.target == "sk-a":
+                    raise OSError
+    assert metrics.of("g-keys", "pool_targets") == {"up": 2, "down": 1}
+    assert "sk-" not in repr(list(metrics.samples()))
+
+
+async def test_the_sleeps_of_a_loop_are_counted(metrics):
+    assert len([delay async for delay in bide.delays(1, attempts=3)]) == 3
+    assert metrics.of("unnamed", "delays") == {"backoff": 2}

@@ -1,8 +1,11 @@
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import bide
 
+from ..core.support import Service, every_form, http_error
 from .readers import OpenTelemetry
 from .test_events import failing
 
@@ -51,3 +54,27 @@ async def test_names_units_and_buckets_follow_the_conventions():
     assert (retries.unit, delay.unit) == ("{retry}", "s")
     assert set(retries.data.data_points[0].attributes) == {"bide.name", "bide.cause", "error.type"}
     assert delay.data.data_points[0].explicit_bounds[0] < 0.01  # the default suits milliseconds
+
+
+@every_form
+async def test_each_attempt_can_have_a_span_around_its_work(form):
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer = provider.get_tracer("test")
+    service = Service(http_error(502), lambda: tracer.start_span("query").end())
+    undo = OpenTelemetry().instrument(attempt_spans=True, tracer_provider=provider)
+    try:
+        with tracer.start_as_current_span("request"):
+            await form(bide.retrying(on=OSError, name="api"), service)
+    finally:
+        undo()
+    first, query, second, request = exporter.get_finished_spans()
+    assert dict(first.attributes) == {
+        "bide.name": "api",
+        "bide.attempt": 1,
+        "error.type": "OSError",
+        "bide.code": "502",
+    }
+    assert (first.status.is_ok, second.status.is_ok) == (False, True)
+    assert first.parent == second.parent == request.context
+    assert query.parent == second.context

@@ -80,3 +80,30 @@ def test_names_follow_the_conventions():
         'bide_calls_total{name="api",outcome="success"} 1.0',
         'bide_calls_total{name="api",outcome="gave_up"} 0.0',
     } <= set(lines)
+
+
+WORKER = """
+import os, time, bide, bide.prometheus
+from prometheus_client import CollectorRegistry, multiprocess
+
+bide.prometheus._REFRESH_INTERVAL = 0.01
+bide.prometheus.instrument()
+registry = CollectorRegistry()
+multiprocess.MultiProcessCollector(registry)
+labels = {"name": "db", "guard": "bulkhead", "pid": str(os.getpid())}
+
+def wait_for(slots):
+    while registry.get_sample_value("bide_in_use", labels) != slots:
+        time.sleep(0.01)
+    print(slots)
+
+policy = bide.retrying(on=(), bulkhead=bide.Bulkhead(4, name="db"))
+policy.call_sync(wait_for, 1)
+wait_for(0)
+"""
+
+
+def test_slots_in_use_stay_current_in_multiprocess_mode(tmp_path):
+    environment = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", WORKER], env=environment, timeout=60)
+    assert output.split() == [b"1", b"0"]

@@ -263,7 +263,7 @@ class InnerGuard:
         return Activity.AT_REST
 
     def gauges(self) -> dict[str, Any]:
-        """Any of `state`, `rate`, `limit`, `in_use` and `waiting`. It must not read the clock."""
+        """Its present figures, as `_telemetry.metrics` names them. It must not change the clock."""
         return {}
 
     def after_fork(self) -> None:

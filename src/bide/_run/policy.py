@@ -251,8 +251,9 @@ def retrying(
     if name is not None:
         plan.name = label(name)
     if not (
-        attempt_timeout is total_timeout is until is breaker is limiter is bulkhead is None
-        and guards is pool is budget is hedge is stop is before_retry is None
+        (attempt_timeout is None and total_timeout is None and until is None and stop is None)
+        and (breaker is None and limiter is None and bulkhead is None and guards is None)
+        and (pool is None and budget is None and hedge is None and before_retry is None)
     ):
         _set_the_rest(plan, locals())
     return Policy(plan)

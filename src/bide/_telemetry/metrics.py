@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .. import events
-from .._args import count
+from .._args import count, flag
 from .._guards.protocol import InnerGuard
+from .._runtime import read_clock
 from .._runtime.lock import LOCK
+from .._timing.hints import code_of
 from . import report
 from .census import Census
 
@@ -35,14 +37,20 @@ TABLE = (
     CALLS := Metric(
         "bide.calls", "counter", "{call}", ("outcome",),
         "Calls that a policy finished, however many attempts each took."),
+    CALL_DURATION := Metric(
+        "bide.call.duration", "histogram", "s", ("outcome",),
+        "The time that calls took, with all their attempts and waits."),
     RETRIES := Metric(
-        "bide.retries", "counter", "{retry}", ("cause", "error_type"),
+        "bide.retries", "counter", "{retry}", ("cause", "error_type", "code"),
         "Retries scheduled, by what set the delay."),
     RETRY_DELAY := Metric(
         "bide.retry.delay", "histogram", "s", (),
         "Waits scheduled between attempts."),
+    DELAYS := Metric(
+        "bide.delays", "counter", "{delay}", ("cause",),
+        "Sleeps between the steps of delays() loops."),
     GIVE_UPS := Metric(
-        "bide.give_ups", "counter", "{call}", ("reason", "error_type"),
+        "bide.give_ups", "counter", "{call}", ("reason", "error_type", "code"),
         "Calls that a policy gave up on."),
     TIMEOUTS := Metric(
         "bide.timeouts", "counter", "{timeout}", ("limit",),
@@ -54,7 +62,7 @@ TABLE = (
         "bide.hedge.wins", "counter", "{hedge}", (),
         "Extra copies that succeeded first."),
     FALLBACKS := Metric(
-        "bide.fallbacks", "counter", "{call}", ("error_type",),
+        "bide.fallbacks", "counter", "{call}", ("error_type", "code"),
         "Calls that a fallback answered."),
     REJECTIONS := Metric(
         "bide.rejections", "counter", "{rejection}", ("guard",),
@@ -74,6 +82,15 @@ TABLE = (
     BULKHEAD_LIMIT := Metric(
         "bide.bulkhead.limit", "gauge", "{slot}", (),
         "The concurrent calls that bulkheads allow."),
+    IN_USE := Metric(
+        "bide.in_use", "gauge", "{call}", ("guard",),
+        "The calls that hold a bulkhead's slot or a pool's target."),
+    WAITING := Metric(
+        "bide.waiting", "gauge", "{call}", ("guard",),
+        "The callers in guards' queues."),
+    POOL_TARGETS := Metric(
+        "bide.pool.targets", "gauge", "{target}", ("state",),
+        "A pool's targets that are up, paused and down."),
 )
 # fmt: on
 
@@ -87,11 +104,12 @@ def error_type(error: BaseException) -> str:
 class Meter:
     """Turns calls, events and guards into series, for one registry or provider."""
 
-    def __init__(self, max_names: int) -> None:
+    def __init__(self, max_names: int, durations: bool) -> None:
+        self._has_durations = flag("durations", durations)
         self._max_names = count("max_names", max_names)
         self._names: dict[str, dict[str, str]] = {}
         self._series: dict[tuple[Metric, Labels], Record] = {}
-        self._calls: dict[str | None, dict[str, Record]] = {}
+        self._calls: dict[str | None, dict[str, tuple[Record, Record | None]]] = {}
         self._is_forked = False
         self.census = Census(self._read)
 
@@ -145,22 +163,39 @@ class Meter:
             if outcomes is None:
                 # All at once, so that a share of errors is 0 rather than missing.
                 outcomes = self._calls[key] = {
-                    each: self.series(CALLS, (label, each)) for each in get_args(report.CallOutcome)
+                    each: self._records_of_call((label, each))
+                    for each in get_args(report.CallOutcome)
                 }
-        outcomes[outcome](1)
+        add, observe = outcomes[outcome]
+        add(1)
+        if observe is not None:
+            observe(read_clock() - started)
+
+    def _records_of_call(self, labels: Labels) -> tuple[Record, Record | None]:
+        if not self._has_durations:
+            return self.series(CALLS, labels), None
+        if labels[1] == "success":
+            return self.series(CALLS, labels), self.series(CALL_DURATION, labels)
+        # A histogram is many series, so those of failures are made only if there are any.
+        return self.series(CALLS, labels), lambda value: self.series(CALL_DURATION, labels)(value)
+
+    def _labels_of(self, value: object) -> Labels:
+        if not isinstance(value, Exception):
+            return (str(value),)
+        code = code_of(value)
+        return self._label("error", error_type(value)), self._label("code", code) if code else ""
 
     def _on_event(self, event: events.Event) -> None:
         def record(metric: Metric, *labels: Any, value: float = 1, family: str = "policy") -> None:
-            texts = (
-                self._label("error", error_type(each)) if isinstance(each, Exception) else str(each)
-                for each in labels
-            )
+            texts = [text for each in labels for text in self._labels_of(each)]
             self.series(metric, (self._label(family, event.name), *texts))(value)
 
         match event:
             case events.RetryScheduled(delay=delay, cause=cause, error=error):
                 record(RETRIES, cause, error)
                 record(RETRY_DELAY, value=delay)
+            case events.DelayScheduled(cause=cause):
+                record(DELAYS, cause)
             case events.GaveUp(reason=reason, error=error):
                 record(GIVE_UPS, reason, error)
             case events.TimedOut(limit=limit):
@@ -180,18 +215,20 @@ class Meter:
 
     def _read(self, guard: InnerGuard) -> dict[tuple[Metric, Labels], float]:
         # Not `statistics()`: an exporter's thread must not move a guard to its own clock.
-        gauges = guard.gauges()
-        if not gauges.keys() & {"state", "rate", "limit"}:
-            return {}
-        name = self._label(guard.kind, guard.name)
-        if "state" in gauges:
-            return {
-                (BREAKER_STATE, (name, str(state))): int(state is gauges["state"])
-                for state in events.BreakerState
-            }
-        if "rate" in gauges:
-            return {(LIMITER_RATE, (name,)): gauges["rate"]}
-        return {(BULKHEAD_LIMIT, (name,)): gauges["limit"]}
+        name, kind = self._label(guard.kind, guard.name), guard.kind
+        shares: dict[tuple[Metric, Labels], float] = {}
+        for gauge, value in guard.gauges().items():
+            match gauge:
+                case "state":
+                    for state in events.BreakerState:
+                        shares[BREAKER_STATE, (name, str(state))] = int(state is value)
+                case "rate" | "limit":
+                    shares[LIMITER_RATE if gauge == "rate" else BULKHEAD_LIMIT, (name,)] = value
+                case "in_use" | "waiting":
+                    shares[IN_USE if gauge == "in_use" else WAITING, (name, kind)] = value
+                case "up" | "paused" | "down":
+                    shares[POOL_TARGETS, (name, gauge)] = value
+        return shares
 
 
 running: dict[object, Meter] = {}

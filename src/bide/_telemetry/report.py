@@ -1,7 +1,6 @@
 """Delivering events to listeners and to the log. Never called with a lock held."""
 
 import contextlib
-import logging
 import traceback
 import weakref
 from collections.abc import Callable
@@ -9,10 +8,9 @@ from typing import Any, Literal, TypeAlias
 
 from .. import events
 from .._callables import callback, name_of
+from .logs import log_event, logger
 
 CallOutcome: TypeAlias = Literal["success", "error", "gave_up", "rejected"]
-
-logger = logging.getLogger("bide")
 
 listeners: list[Callable[[events.Event], object]] = []
 # Told the policy's name, the outcome and the starting time of each call that was not cancelled.
@@ -23,7 +21,7 @@ call_observers: list[Callable[[str | None, CallOutcome, float], object]] = []
 tracers: list[Callable[[str | None, int, int], Callable[[BaseException | None], object]]] = []
 # The public guards that exist.
 live_guards: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# Told of each inner guard that is made, or whose state or limit changes. An event has only its name.
+# Told of each inner guard that is made, or whose state or limit changes.
 guard_observers: list[Callable[[Any], object]] = []
 
 
@@ -55,7 +53,7 @@ def is_heard() -> bool:
 def emit(event: events.Event) -> None:
     # Without a handler, logging would print warnings to stderr, which a library should not cause.
     if logger.hasHandlers():
-        _log(event)
+        log_event(event)
     _tell(listeners, event)
 
 
@@ -85,39 +83,3 @@ def log_failure(listener: object, error: Exception) -> None:
     # Not exc_info: it would print the text of the user's error, which is this one's context.
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     logger.error("listener %r raised %s\n%s", name_of(listener), type(error).__name__, frames)
-
-
-def log(level: int, name: str | None, message: str, **fields: object) -> None:
-    """Log `message`, a %-template over `fields`, which also become `bide_*` extras."""
-    if logger.isEnabledFor(level):
-        fields["name"] = "unnamed" if name is None else _escaped(name)
-        extra = {f"bide_{key}": value for key, value in fields.items()}
-        logger.log(level, "%(name)s: " + message, fields, extra=extra)
-
-
-def _escaped(text: str) -> str:
-    """So that it cannot start a line of its own, or steer a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def _log(event: events.Event) -> None:
-    """Rejections and waits come in floods, and are left to metrics."""
-    match event:
-        case events.RetryScheduled(name, attempt, delay, cause, error):
-            message = "attempt %(attempt)d failed with %(error_type)s; retrying in %(delay).3g s"
-            fields = {"attempt": attempt, "delay": delay, "cause": cause}
-            log(logging.WARNING, name, message, error_type=type(error).__name__, **fields)
-        case events.GaveUp(name, attempts, _, reason, error):
-            message = "gave up on %(error_type)s after attempt %(attempt)d (%(reason)s)"
-            kind = type(error).__name__
-            log(logging.WARNING, name, message, attempt=attempts, reason=reason, error_type=kind)
-        case events.SucceededAfterRetries(name, attempts):
-            log(logging.INFO, name, "succeeded at attempt %(attempt)d", attempt=attempts)
-        case events.BreakerStateChanged(name, _, "open", None):
-            log(logging.WARNING, name, "circuit forced %(state)s", state="open")
-        case events.BreakerStateChanged(name, _, "open", delay):
-            message = "circuit %(state)s for %(delay).3g s"
-            log(logging.WARNING, name, message, state="open", delay=delay)
-        case events.BreakerStateChanged(name, _, state):
-            level = logging.INFO if state == "closed" else logging.DEBUG
-            log(level, name, "circuit %(state)s", state=str(state))

@@ -6,7 +6,7 @@ from collections import deque
 
 from .._runtime import monotonic
 from .._runtime.lock import LOCK
-from .._telemetry import report
+from .._telemetry import logs
 
 # While the store is down, one call in this many seconds tries it.
 RETRY_INTERVAL = 1.0
@@ -70,5 +70,5 @@ class Health:
 
 
 def log(level: int, name: str | None, message: str, **fields: object) -> None:
-    if report.logger.hasHandlers():  # or logging would print to stderr
-        report.log(level, name, message, **fields)
+    if logs.logger.hasHandlers():  # or logging would print to stderr
+        logs.log(level, name, message, **fields)
