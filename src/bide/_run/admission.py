@@ -8,11 +8,12 @@ a wait for a token. Shared quota is taken after them, so that a paused local lim
 """
 
 import weakref
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from .._errors import RejectedError
 from .._guards.gate import Debit, debit_now, wait_at
+from .._guards.pending import both
 from .._guards.protocol import (
     FAILURE,
     NEUTRAL,
@@ -81,7 +82,8 @@ class Lineup:
         self._success_exits = [
             (index, guard.exit) for index, guard in enumerate(self.guards) if guard.hears_success
         ][::-1]
-        self.has_pool = any(guard.kind == "pool" for guard in guards)
+        self.pool: Any = next((guard for guard in guards if guard.kind == "pool"), None)
+        self.has_pool = self.pool is not None
 
     def for_route(self, caller: InnerCaller) -> "Lineup":
         parts = [part for guard in self._given for part in guard.parts(caller)]
@@ -138,7 +140,7 @@ class Lineup:
                 if (guard.hears_success or verdict is not SUCCESS) and (
                     more := guard.exit(ticket, verdict, outcome)
                 ):
-                    pending = more if pending is None else _both(pending, more)
+                    pending = both(pending, more)
         except BaseException:
             self.abandon(tickets, NEUTRAL)
             raise
@@ -163,13 +165,6 @@ class Lineup:
 
 
 NO_GUARDS = Lineup(())
-
-
-async def _both(first: Awaitable[None], second: Awaitable[None]) -> None:
-    try:
-        await first
-    finally:
-        await second
 
 
 async def _in_batch(caller: InnerCaller, guard: InnerGuard, wait: Coroutine[Any, Any, T]) -> T:
@@ -250,22 +245,38 @@ class Admission:
             verdicts = [self._judge(guard, outcome) for guard in guards]
             judged = zip(guards, verdicts, strict=True)
             outcome.failed_at = tuple([guard.kind for guard, each in judged if each is FAILURE])
+            if self._is_one_targets_failure(outcome):
+                verdicts[-1] = NEUTRAL
         finally:  # a predicate may raise
             if pending := self.lineup.release(self.tickets, NEUTRAL, outcome, verdicts):
                 await pending
 
     def _judge(self, guard: InnerGuard, outcome: InnerOutcome) -> Verdict:
-        if self.lineup.has_pool and guard.kind == "limiter" and guard.on is None:
-            return NEUTRAL  # a hint concerns the target that gave it
+        if self.lineup.has_pool and self._is_left_to_targets(guard):
+            return NEUTRAL
         return judge(guard, outcome)
+
+    def _is_left_to_targets(self, guard: InnerGuard) -> bool:
+        """Throttling concerns one target, unless the user told a limiter of all to react to it."""
+        return guard.kind == "limiter" and guard.on in (None, self.caller.rules.throttled)
+
+    def _is_one_targets_failure(self, outcome: InnerOutcome) -> bool:
+        """The breaker stands for a whole pool, so it hears of failures only while none works."""
+        pool = self.lineup.pool
+        if pool is None or "breaker" not in outcome.failed_at:
+            return False
+        return not pool.is_failing(self.ticket_of("pool"))
 
     def observe(self, reply: object) -> None:
         for guard, ticket in zip(self.lineup.guards, self.tickets, strict=False):
-            guard.observe(ticket, reply, self.caller)
+            if not (self.lineup.has_pool and self._is_left_to_targets(guard)):
+                guard.observe(ticket, reply, self.caller)
 
     def ticket_of(self, kind: str) -> Ticket | None:
-        pairs = zip(self.lineup.guards, self.tickets, strict=False)
-        return next((ticket for guard, ticket in pairs if guard.kind == kind), None)
+        for guard, ticket in zip(self.lineup.guards, self.tickets, strict=False):
+            if guard.kind == kind:
+                return ticket
+        return None
 
     # Work that outlasts its call, such as a stream.
 

@@ -10,7 +10,7 @@ from ..._runtime.lock import LOCK
 from ..adaptive_bucket import AdaptiveTokenBucket
 from ..shells import OwnGuard, Shell
 from .gate import InnerPool
-from .machine import Tiers
+from .machine import Guards, Tiers
 
 GuardFactory = Callable[[Any], Any]
 
@@ -107,7 +107,7 @@ class Pool(OwnGuard[InnerPool]):
                 own = guards[target] = known[target] if target in known else self._make(target)
                 if self._factories["limiter"] is None:
                     own[-1].name = self._inner.label((rank, index))
-        inner = {target: tuple(map(inner_of, own)) for target, own in guards.items()}
+        inner = {target: Guards([inner_of(each) for each in own]) for target, own in guards.items()}
         with LOCK:
             self._guards = guards
             self._inner.update(checked, inner)

@@ -4,18 +4,18 @@
 - A run of failures, silence or spent credit marks a target as down.
 - A target that is down or keeps losing its turn gets a probe now and then: a call's first attempt,
   at growing gaps, and only a small share of all calls.
+- A hint pauses its target. A lone hint may be a stray one, so it makes no other caller wait.
 - A tier is passed over when none of its targets can serve within the caller's patience.
 - A retry prefers a target that it has not tried, then one whose last call did not fail.
 - When every target is down, they take turns all the same. Refusing calls is a breaker's job.
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from enum import Enum, auto
-from typing import NamedTuple
 
 from ..._timing.backoff import default_rng
+from .health import LEAST_LATENCY
+from .history import History, Pick, Result
 from .tier import FIRST_PROBE_GAP, Member, Tier
 
 # The longest that a caller waits for a tier before a lower one serves.
@@ -31,37 +31,16 @@ _CREDIT_PER_CALL, _CREDIT_PER_SECOND, _CREDIT_PER_RECOVERY = 0.05, 0.1, 2
 
 # A call turns to the next tier after trying this many targets in one.
 _TRIES_IN_A_TIER = 3
-# This many different targets failing in a row stand for a tier of any size.
+# When this many different targets of each tier have failed in a row, retries back off.
 _FAILURES_FOR_A_TIER = 10
+_HINTS_TO_TRUST = 3
+_SOUND_ERROR_RATE = 0.1
+# While no latency is known, a call that a deadline ended has failed if it had run for this long.
+_OVERDUE_UNKNOWN = 0.999
 
-
-class Result(Enum):
-    """What a call showed about its target."""
-
-    SUCCESS = auto()
-    THROTTLED = auto()
-    REFUSAL = auto()  # an error that is not retried, such as a 404
-    FAILURE = auto()
-    TIMEOUT = auto()
-    SPENT = auto()  # it has no credit left
-    ABANDONED = auto()  # its caller left, or a hedge's other copy won
-    UNUSED = auto()
-
-
-_UNANSWERED = (Result.TIMEOUT, Result.ABANDONED, Result.UNUSED)
-
-
-class History:
-    """What one call has tried, and until when each target asked it to stay away."""
-
-    def __init__(self) -> None:
-        self.tries: Counter[Member] = Counter()
-        self.hints: dict[Member, float] = {}
-
-
-class Pick(NamedTuple):
-    member: Member
-    is_probe: bool
+_SUCCESS = Result.SUCCESS
+_LEFT = (Result.CUT_SHORT, Result.ABANDONED)
+_UNANSWERED = (*_LEFT, Result.TIMEOUT, Result.UNUSED)
 
 
 class Balancer:
@@ -75,6 +54,8 @@ class Balancer:
         self.tiers: list[Tier] = []
         self.members: dict[Hashable, Member] = {}
         self.changes: list[tuple[Member, bool]] = []
+        self._spent: set[Member] = set()
+        self._lone_hints: dict[Member, None] = {}  # those that are paused by one, oldest first
         self._credit, self._credited_at = 1.0, math.inf
 
     def update(self, now: float, tiers: Sequence[Sequence[Hashable]]) -> None:
@@ -85,7 +66,8 @@ class Balancer:
             tier.latency, tier.error_rate = old.latency, old.error_rate
         for rank, (tier, targets) in enumerate(zip(self.tiers, tiers, strict=True)):
             for index, target in enumerate(targets):
-                member = self.members[target] = known.get(target) or Member(target)
+                member = known.pop(target) if target in known else Member(target)
+                self.members[target] = member
                 member.tier, member.position = tier, (rank, index)
                 tier.members.append(member)
             tier.failed = {each for old in old_tiers for each in old.failed if each.tier is tier}
@@ -93,6 +75,10 @@ class Balancer:
             shuffled = default_rng.sample(tier.members, len(tier.members))
             for member in sorted(shuffled, key=lambda member: member.picked_at):
                 tier.place(member, now)
+        for member in known.values():
+            member.is_removed = True
+            self._spent.discard(member)
+            self._lone_hints.pop(member, None)
 
     # Choosing.
 
@@ -101,47 +87,68 @@ class Balancer:
 
         It waits for a busy tier that will be ready by `patient_until`.
         """
-        tries, second_best = history.tries, None
-        may_probe = not tries and self._credit_at(now) >= 1
+        choose = self._choose_again if history.tries else self._choose_first
+        while (pick := choose(now, history, patient_until)) is None:
+            member = next((each for each in self._lone_hints if each not in history.hints), None)
+            if member is None:
+                break
+            del self._lone_hints[member]
+            member.hinted_until = member.paused_until = -math.inf
+            self.keep_busy(now, member, now)
+        return pick
+
+    def _choose_first(self, now: float, history: History, patient_until: float) -> Pick | None:
+        may_probe = self._credit >= 1 or self._credit_at(now) >= 1
         for tier in self.tiers:
             members = self._candidates(now, tier, history)
             if may_probe and (member := tier.down.due(now)):
-                return Pick(member, True)
-            if members and not tries:
+                return member, True
+            if members:
                 best = tier.best(now, members)
                 for member in members:
                     if member is best or (may_probe and member.probe_at <= now):
-                        return Pick(member, member is not best)
-            if members:
-                ranks = [self._rank(member, history) for member in members]
-                least = min(ranks)
-                equals = [each for each, rank in zip(members, ranks, strict=True) if rank == least]
+                        return member, member is not best
+            if self._is_worth_waiting_for(now, tier, history, patient_until):
+                return None
+        return self._last_resort(now, history, None)
+
+    def _choose_again(self, now: float, history: History, patient_until: float) -> Pick | None:
+        so_far = None
+        for tier in self.tiers:
+            ranks = {
+                each: self._rank(each, history) for each in self._candidates(now, tier, history)
+            }
+            if ranks:
+                least = min(ranks.values())
+                best = tier.best(now, [each for each, rank in ranks.items() if rank == least])
                 if not any(least):
-                    return Pick(tier.best(now, equals), False)
-                if second_best is None or least < self._rank(second_best, history):
-                    second_best = tier.best(now, equals)
+                    return best, False
+                if so_far is None or least < self._rank(so_far, history):
+                    so_far = best
             if self._is_worth_waiting_for(now, tier, history, patient_until):
                 # Meanwhile a target that only throttled this call may have room again.
-                is_usable = second_best is not None and not second_best.health.streak
-                return Pick(second_best, False) if second_best and is_usable else None
-        return self._last_resort(now, history, second_best)
+                return (so_far, False) if so_far and not so_far.health.streak else None
+        return self._last_resort(now, history, so_far)
 
     def _candidates(self, now: float, tier: Tier, history: History) -> list[Member]:
-        members = tier.next_in_turn(now, history.tries)
-        while silent := [member for member in members if member.health.is_silent(now)]:
-            for member in silent:
-                self._mark_down(now, member, now + member.probe_gap)
-            members = tier.next_in_turn(now, history.tries)
-        if history.hints:
-            return [member for member in members if history.hints.get(member, now) <= now]
-        return members
+        while True:
+            members = tier.next_in_turn(now, len(history.tries))
+            for member in members:
+                if member.health.unanswered and member.health.is_silent(now):
+                    self._mark_down(now, member, now + member.probe_gap)
+                    break
+            else:
+                hints = history.hints
+                return (
+                    [each for each in members if hints.get(each, now) <= now] if hints else members
+                )
 
     def _rank(self, member: Member, history: History) -> tuple[int, bool, bool]:
         """How unfit a target is for a retry."""
-        tried_in_tier = sum(each.tier is member.tier for each in history.tries)
         has_backup = member.tier is not self.tiers[-1]
-        is_tier_spent = has_backup and tried_in_tier >= _TRIES_IN_A_TIER
-        return history.tries[member], member.health.streak > 0, is_tier_spent
+        tried_in_tier = has_backup and sum(each.tier is member.tier for each in history.tries)
+        has_failed = member.health.streak > 0
+        return history.tries.get(member, 0), has_failed, tried_in_tier >= _TRIES_IN_A_TIER
 
     def _is_worth_waiting_for(
         self, now: float, tier: Tier, history: History, patient_until: float
@@ -151,25 +158,27 @@ class Balancer:
         return tier.busy.earliest() <= patient_until or bool(tier.busy.endless)
 
     def _last_resort(self, now: float, history: History, member: Member | None) -> Pick | None:
+        """No target is both new to the call and well. `member` is the best that is not down."""
         if member is not None and member.health.streak < 2:
-            return Pick(member, False)
-        if member is None and any(tier.rotation or tier.busy for tier in self.tiers):
+            return member, False
+        tries = history.tries
+        if member is None and any(tier.up for tier in self.tiers):
             due = (tier.down.due(now) for tier in self.tiers)
-            return next(
-                (Pick(each, True) for each in due if each and each not in history.tries), None
-            )
-        down = list(self._longest_down(now, history))
-        if member is not None:
-            down = [each for each in down if each not in history.tries]
+            return next(((each, True) for each in due if each and each not in tries), None)
+        down = [
+            each for each in self._longest_down(now, history) if not member or each not in tries
+        ]
         if down:
-            return Pick(min(down, key=lambda each: (history.tries[each], each.picked_at)), True)
-        return None if member is None else Pick(member, False)
+            return min(down, key=lambda each: (tries.get(each, 0), each.picked_at)), True
+        return None if member is None else (member, False)
 
     def _longest_down(self, now: float, history: History) -> Iterator[Member]:
         """In each tier, the usable members that are down, as far as the first untried one."""
+        hopeless = self._spent if self.has_credit() else ()
         for tier in self.tiers:
             for member in tier.down:
-                if max(member.busy_until, history.hints.get(member, now)) <= now:
+                is_free = max(member.busy_until, history.hints.get(member, now)) <= now
+                if is_free and (member not in hopeless or member.probe_at <= now):
                     yield member
                     if member not in history.tries:
                         break
@@ -178,14 +187,16 @@ class Balancer:
         earned = max(0.0, now - self._credited_at) * _CREDIT_PER_SECOND
         return max(self._credit, min(1.0, self._credit + earned))
 
+    # What is known of the whole pool.
+
     def next_change(self, now: float, history: History) -> float:
         """When time alone could next give a target to a caller that has none."""
-        times = [
-            time for tier in self.tiers for time in (tier.busy.earliest(), tier.down.earliest())
-        ]
-        return min(
-            (time for time in (*times, *history.hints.values()) if time > now), default=math.inf
-        )
+        times = list(history.hints.values())
+        for tier in self.tiers:
+            times += tier.busy.earliest(), tier.down.earliest()
+        if not any(tier.up for tier in self.tiers):  # then none waits for its probe
+            times += [each.busy_until for each in self.members.values()]
+        return min((time for time in times if time > now), default=math.inf)
 
     def ready_in(self, now: float, history: History) -> float:
         """The least that a caller must wait, whichever tier it takes."""
@@ -195,40 +206,49 @@ class Balancer:
 
     def can_fail_over(self, now: float, history: History) -> bool:
         """Whether a retry would soon get a new target that is likely to work."""
-        if self.is_failing() or not self.has_untried(history):
+        if history.has_restarted or not self._has_untried(history):
+            return False
+        if all(len(tier.failed) >= min(tier.up, _FAILURES_FOR_A_TIER) for tier in self.tiers):
             return False
         if pick := self.choose(now, history, now + PATIENCE):
-            return pick.member not in history.tries and not pick.member.is_down
+            return pick[0] not in history.tries and not pick[0].is_down
         return self.ready_in(now, history) <= PATIENCE
+
+    def has_sound_target(self, now: float, history: History) -> bool:
+        """Whether a retry can choose a new target that seldom fails."""
+        return any(
+            member.health.error_rate < _SOUND_ERROR_RATE and member not in history.tries
+            for tier in self.tiers
+            for member in self._candidates(now, tier, history)
+        )
 
     def is_waiting_for_a_slot(self) -> bool:
         return any(tier.busy.endless or tier.down.endless for tier in self.tiers)
 
-    def has_untried(self, history: History) -> bool:
+    def has_credit(self) -> bool:
+        return len(self._spent) < len(self.members)
+
+    def is_failing(self, member: Member) -> bool:
+        """Whether, if `member` fails, every target has failed since the pool last got an answer."""
+        left = sum(tier.up - len(tier.failed) for tier in self.tiers)
+        return left <= (not (member.is_down or member.is_removed or member in member.tier.failed))
+
+    def _has_untried(self, history: History) -> bool:
         """Whether a target that is not down is new to this call."""
-        tried = sum(not each.is_down and self._has(each) for each in history.tries)
-        return tried < sum(len(tier.members) - len(tier.down) for tier in self.tiers)
-
-    def is_failing(self) -> bool:
-        """Whether the pool as a whole has failed since it last got an answer."""
-        return all(
-            len(tier.failed) >= min(len(tier.members) - len(tier.down), _FAILURES_FOR_A_TIER)
-            for tier in self.tiers
-        )
-
-    def _has(self, member: Member) -> bool:
-        return self.members.get(member.target) is member
+        tried = sum(not (each.is_down or each.is_removed) for each in history.tries)
+        return tried < sum(tier.up for tier in self.tiers)
 
     # Learning.
 
     def begin(self, now: float, pick: Pick, history: History) -> None:
-        member, credit = pick.member, self._credit_at(now)
-        history.tries[member] += 1
-        member.health.begin(now)
+        member, is_probe = pick
+        credit = self._credit if self._credit >= 1 else self._credit_at(now)
+        history.tries[member] = history.tries.get(member, 0) + 1
+        member.health.begin(now, member.tier.latency)
         member.picked_at = self._credited_at = now
         member.tier.turn_past(member)
-        if not pick.is_probe:
-            self._credit = max(credit, min(1.0, credit + _CREDIT_PER_CALL))
+        if not is_probe:
+            self._credit = credit if credit >= 1 else min(1.0, credit + _CREDIT_PER_CALL)
             member.probe_at = now + member.probe_gap
             return
         self._credit = max(0.0, credit - 1)
@@ -238,84 +258,104 @@ class Balancer:
             member.tier.place(member, now)
 
     def end(self, now: float, pick: Pick, history: History, began: float, result: Result) -> None:
-        member, health, tier = pick.member, pick.member.health, pick.member.tier
-        if result is Result.ABANDONED and health.is_overdue(now - began):
+        member, is_probe = pick
+        health, tier = member.health, member.tier
+        if result in _LEFT and self._is_overdue(member, now - began, result):
             result = Result.TIMEOUT
         health.end(now, began, is_answered=result not in _UNANSWERED)
-        member.has_just_succeeded = result is Result.SUCCESS
+        if member.is_removed:
+            return
         if member.busy_until > now:  # its guards may have room now
             self.keep_busy(now, member, now)
-        if pick.is_probe:
+        if is_probe:
             member.probe_at = began + member.probe_gap * default_rng.uniform(0.8, 1)
             if member.is_down:
                 tier.place(member, now)
-        if result is Result.UNUSED:
-            health.calls -= 1
-            history.tries -= Counter([member])
-        elif result is Result.SPENT:
-            health.count_error(now)
-            self._mark_down(now, member, now + _SPENT_PROBE_GAP)
-        elif result in (Result.FAILURE, Result.TIMEOUT):
-            self._fail(now, member)
-        elif result is not Result.ABANDONED:
-            if result is Result.SUCCESS:
-                health.succeed(now, began)
-                tier.count(now - began)
-                if not pick.is_probe:
-                    member.probe_gap = max(FIRST_PROBE_GAP, member.probe_gap * _GAP_DECAY)
-            elif result is Result.REFUSAL:
-                health.count_error(now)
-                tier.count(None)
+        if result is _SUCCESS:
+            health.succeed(now, latency := max(now - began, LEAST_LATENCY))
+            tier.count_success(latency, health.streak)
+            member.hints = 0
+            if not is_probe and member.probe_gap > FIRST_PROBE_GAP:
+                member.probe_gap = max(FIRST_PROBE_GAP, member.probe_gap * _GAP_DECAY)
             self._answer(now, pick)
+        elif result is Result.UNUSED:
+            health.calls -= 1
+            if (tries := history.tries.pop(member, 0)) > 1:
+                history.tries[member] = tries - 1
+        elif result is Result.THROTTLED:
+            self._answer(now, pick)
+        elif result not in _LEFT:
+            self._fail(now, pick, history, result)
+
+    def _is_overdue(self, member: Member, seconds: float, result: Result) -> bool:
+        limit = member.health.overdue_after(member.tier.latency)
+        if limit == math.inf and result is Result.CUT_SHORT:
+            limit = _OVERDUE_UNKNOWN
+        return seconds > limit
 
     def keep_busy(self, now: float, member: Member, until: float) -> None:
-        member.busy_until = max(until, member.hinted_until)
+        member.busy_until = max(until, member.paused_until)
         member.tier.place(member, now)
 
-    def hear_hint(self, now: float, member: Member, history: History, seconds: float) -> None:
-        """Pause a target, unless a stray hint would thereby shut the last one that works.
-
-        That one is left to its limiter, which can tell a stray hint from a spent quota.
-        """
+    def hear_hint(
+        self, now: float, member: Member, history: History, seconds: float, longest_pause: float
+    ) -> None:
         history.hints[member] = now + seconds
-        tiers = self.tiers if seconds > PATIENCE else [member.tier]
-        has_stand_in = any(each is not member for tier in tiers for each in tier.rotation)
-        if has_stand_in or not member.has_just_succeeded:
-            member.hinted_until = max(member.hinted_until, now + seconds)
-            self.keep_busy(now, member, now)
+        member.hints += 1
+        member.hinted_until = max(member.hinted_until, now + seconds)
+        member.paused_until = max(member.paused_until, now + min(seconds, longest_pause))
+        self.keep_busy(now, member, now)
+        if member.hints < _HINTS_TO_TRUST and member.health.latency and not member.is_removed:
+            self._lone_hints[member] = None
+        else:
+            self._lone_hints.pop(member, None)
 
-    def _fail(self, now: float, member: Member) -> None:
-        tier = member.tier
-        member.health.fail(now, tier.error_rate)
-        if member.is_down:
-            return
-        tier.count(None)
-        if member.health.is_failing():
-            self._mark_down(now, member, now + member.probe_gap)
-        elif len(tier.failed) < _FAILURES_FOR_A_TIER:
-            tier.failed.add(member)
+    def _fail(self, now: float, pick: Pick, history: History, result: Result) -> None:
+        member, health, tier = pick[0], pick[0].health, pick[0].tier
+        health.count_error(now)
+        if result is Result.SPENT:
+            self._spent.add(member)
+            self._mark_down(now, member, now + _SPENT_PROBE_GAP)
+        elif result is Result.REFUSAL:
+            tier.count_errors(1)
+            self._answer(now, pick)
+        else:
+            self._spent.discard(member)
+            if history.tries.get(member, 0) < 2:  # else that one request may be bad
+                health.extend_streak(tier.error_rate)
+            if not member.is_down:
+                tier.failed.add(member)
+                if health.is_failing():
+                    self._mark_down(now, member, now + member.probe_gap)
+        # Silence alone is not reported, as it is often over at once.
+        if member.is_down and not member.is_reported:
+            member.is_reported = True
+            self.changes.append((member, True))
 
     def _mark_down(self, now: float, member: Member, probe_at: float) -> None:
-        if not member.is_down:
-            self.changes.append((member, True))
         member.is_down, member.probe_at = True, probe_at
         member.tier.failed.discard(member)
         member.tier.place(member, now)
 
     def _answer(self, now: float, pick: Pick) -> None:
         """Hear that a target works."""
-        member = pick.member
-        if pick.is_probe and (member.is_down or member.health.streak):
+        member, is_probe = pick
+        if member in self._spent and not is_probe:
+            return  # the call began before the credit ran out
+        if is_probe and (member.is_down or member.health.streak):
             self._credit = min(self._credit + _CREDIT_PER_RECOVERY, len(self.members))
         member.health.streak = 0
         for tier in self.tiers:
             tier.failed.clear()
         if not member.is_down:
             return
-        if not self.has_untried(History()):  # what took them all down has probably ended for all
+        self._spent.discard(member)
+        if not any(tier.up for tier in self.tiers):  # what took them all down has probably ended
             for other in self.members.values():
-                other.probe_at, other.probe_gap = now, FIRST_PROBE_GAP
-                other.tier.place(other, now)
-        member.is_down = False
+                if other not in self._spent:
+                    other.probe_at, other.probe_gap = now, FIRST_PROBE_GAP
+                    other.tier.place(other, now)
+        if member.is_reported:
+            self.changes.append((member, False))
+        member.is_down = member.is_reported = False
         member.tier.place(member, now)
-        self.changes.append((member, False))

@@ -1,7 +1,7 @@
 """A pool as its policy sees it: a guard whose ticket is a target."""
 
 import math
-from collections.abc import Coroutine, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from ... import events
@@ -19,6 +19,7 @@ from ..._telemetry import report
 from ..._timing.hints import is_spent_credit
 from ...events import BreakerState
 from ..gate import Gate
+from ..pending import both
 from ..protocol import (
     FAILURE,
     NEUTRAL,
@@ -33,21 +34,35 @@ from ..protocol import (
     Verdict,
     judge,
 )
-from .balancer import PATIENCE, History, Result
-from .machine import RECHECK_INTERVAL, Claim, Lease, PoolMachine, Tiers
+from .balancer import PATIENCE
+from .history import History, Result
+from .machine import RECHECK_INTERVAL, Claim, Guards, Lease, PoolMachine, Tiers
 from .tier import Member
 
 # The results after which a call may do better at another target.
 _ELSEWHERE = (Result.FAILURE, Result.TIMEOUT, Result.THROTTLED, Result.SPENT)
+# The ends of a stream that add nothing to what its first answer showed.
+_NO_NEWS = (Result.SUCCESS, Result.CUT_SHORT, Result.ABANDONED)
 
 
 class _Line(Gate[PoolMachine]):
     """Where callers wait for any target. No policy can debit it, as the cost names the caller."""
 
     kind = "pool"
+    has_bulkheads = False
+
+    def wait_left(self, caller: InnerCaller, waited: float) -> float:
+        """A caller waits for as long as it might for some target."""
+        most, longest = self.max_wait - waited, -math.inf
+        with LOCK:
+            for member in self.machine.in_use():
+                waits = [guard.wait_left(caller, waited) for guard in member.guards.local]
+                if (longest := max(longest, min(waits, default=most))) >= most:
+                    return most
+        return longest
 
     def rejection(self, wait: float) -> RejectedError:
-        is_full = self.machine.balancer.is_waiting_for_a_slot()
+        is_full = self.has_bulkheads and self.machine.balancer.is_waiting_for_a_slot()
         kind = BulkheadFullError if is_full else RateLimitedError
         return sign(kind(self.name, wait if 0 < wait < math.inf else None), self)
 
@@ -61,20 +76,21 @@ class InnerPool(InnerGuard):
         self.machine = PoolMachine()
         self.line = _Line(self.machine, name, None, watches_crowd=not has_own_guards)
 
-    def update(self, tiers: Tiers, guards: dict[Hashable, tuple[InnerGuard, ...]]) -> None:
+    def update(self, tiers: Tiers, guards: dict[Hashable, Guards]) -> None:
+        each_targets, line = [own.every for own in guards.values()], self.line
         with LOCK:
-            now, machine, line = self.line.queue.now(), self.machine, self.line
-            machine.tiers, machine.guards = tiers, guards
-            machine.balancer.update(now, tiers)
-            # A caller waits for as long as it might for some target.
+            self.machine.update(line.queue.now(), tiers, guards)
+            line.name = self.name
             self.max_wait = line.max_wait = max(
-                min((guard.max_wait for guard in own), default=math.inf) for own in guards.values()
+                min((guard.max_wait for guard in own), default=math.inf) for own in each_targets
             )
             line.max_waiters = sum(
-                min((guard.max_waiters for guard in own), default=math.inf)
-                for own in guards.values()
+                min((guard.max_waiters for guard in own), default=math.inf) for own in each_targets
             )
-            self.is_remote = any(guard.is_remote for own in guards.values() for guard in own)
+            line.has_bulkheads = any(
+                each.kind == "bulkhead" for own in each_targets for each in own
+            )
+            self.is_remote = any(own.remote for own in guards.values())
             line.queue.wake_first()
 
     def label(self, position: tuple[int, int]) -> str:
@@ -113,17 +129,16 @@ class InnerPool(InnerGuard):
         impatient, pause = InnerCaller(caller.runtime), 0.0
         impatient.rules, impatient.may_wait = caller.rules, False
         try:
-            for guard in lease.guards:
-                if guard not in lease.tickets:
-                    lease.tickets[guard] = await guard.enter(impatient)
+            for guard in lease.guards[len(lease.tickets) :]:
+                lease.tickets.append(await guard.enter(impatient))
         except RejectedError as rejection:
             pause = rejection.retry_after or RECHECK_INTERVAL
         finally:
             is_admitted = len(lease.tickets) == len(lease.guards)
             pending = None if is_admitted else self.exit(lease, UNUSED, NO_OUTCOME)
             with LOCK:
-                lease.began = now = self.line.queue.now()
-                self.machine.balancer.keep_busy(now, lease.pick.member, now + pause)
+                now = self.line.queue.now()
+                self.machine.balancer.keep_busy(now, lease.pick[0], now + pause)
                 self.line.queue.wake_first()
             if pending:
                 await pending
@@ -132,9 +147,30 @@ class InnerPool(InnerGuard):
     def ready_in(self, caller: InnerCaller) -> float:
         with LOCK:
             now = self.line.queue.now()
-            if self.machine.refusal(now, caller) is not None:
-                return math.inf
-            return self.machine.balancer.ready_in(now, self._history(caller))
+            wait = self.machine.balancer.ready_in(now, self._history(caller))
+            return wait if self.machine.refusal(now, caller) is None else math.inf
+
+    # During the call.
+
+    def observe(self, ticket: Lease, reply: object, caller: InnerCaller) -> None:
+        for guard, own in ticket.held():
+            if guard.on != () or caller.rules.throttled:
+                guard.observe(own, reply, caller)
+
+    async def answered(self, ticket: Lease) -> Lease:
+        """The time to a stream's first answer is the latency. Its length is only load."""
+        with LOCK:
+            if not ticket.is_answered:
+                now, member = self.line.queue.now(), ticket.pick[0]
+                self.machine.balancer.end(
+                    now, ticket.pick, ticket.history, ticket.began, Result.SUCCESS
+                )
+                member.health.in_flight += 1
+                ticket.pick, ticket.is_answered = (member, False), True
+        for index, (guard, own) in enumerate(ticket.held()):
+            ticket.tickets[index] = await guard.answered(own)
+        self._announce()
+        return ticket
 
     # Exiting.
 
@@ -143,77 +179,72 @@ class InnerPool(InnerGuard):
         error = outcome.error
         if error is None or outcome.is_cut_short:
             return NEUTRAL
+        _ = outcome.hint  # read here, since the user's reader may raise
         if matches((AttemptTimeoutError,), error):
             return FAILURE
-        _ = outcome.hint  # read here, since the user's reader may raise
         if matches((TryAgain,), error) or outcome.is_throttling:
             return SUCCESS
-        return FAILURE if outcome.is_retryable else SUCCESS
+        return FAILURE if outcome.is_retryable or not outcome.rules.on else SUCCESS
 
-    def _result(self, verdict: Verdict, outcome: InnerOutcome) -> Result:
-        error = outcome.error
-        if verdict is UNUSED or verdict is NEUTRAL:
-            return Result.UNUSED if verdict is UNUSED else Result.ABANDONED
-        if error is None or matches((TryAgain,), error):
-            return Result.SUCCESS
-        if matches((is_spent_credit,), error):
-            return Result.SPENT
-        if verdict is FAILURE:
-            return Result.TIMEOUT if matches((TimeoutError,), error) else Result.FAILURE
-        return Result.THROTTLED if outcome.is_throttling else Result.REFUSAL
-
-    def _verdict_at(
-        self, guard: InnerGuard, verdict: Verdict, result: Result, outcome: InnerOutcome
-    ) -> Verdict:
-        if outcome.error is None:
-            return verdict
-        if guard.on == ():  # the pool's own adaptive limiter
-            return FAILURE if result is Result.THROTTLED else NEUTRAL
-        try:
-            return judge(guard, outcome)
-        except Exception as error:  # an exit must not raise
-            report.log_failure(guard.judge, error)
-            return NEUTRAL
+    def is_failing(self, lease: Lease) -> bool:
+        """Whether a failure of this attempt is one of the pool as a whole."""
+        with LOCK:
+            return self.machine.balancer.is_failing(lease.pick[0])
 
     def exit(self, ticket: Lease, verdict: Verdict, outcome: InnerOutcome) -> Pending:
-        lease, result = ticket, self._result(verdict, outcome)
-        unfinished = [
-            pending
-            for guard, own in lease.tickets.items()
-            if (
-                pending := guard.exit(
-                    own, self._verdict_at(guard, verdict, result, outcome), outcome
-                )
-            )
-        ]
+        lease, pending = ticket, None
+        is_success = verdict is SUCCESS and outcome.error is None
+        result = Result.SUCCESS if is_success else _result(verdict, outcome)
+        for guard, own in lease.held():
+            judged = verdict if outcome.error is None else _verdict_at(guard, result, outcome)
+            if more := guard.exit(own, judged, outcome):
+                pending = both(pending, more)
+        with LOCK:
+            queue, machine = self.line.queue, self.machine
+            now = queue.now()
+            if machine.in_flight:  # else the lease is from before a restart
+                machine.in_flight -= 1
+            if lease.is_answered and result in _NO_NEWS:
+                lease.pick[0].health.in_flight -= 1
+                machine.balancer.keep_busy(now, lease.pick[0], now)
+            else:
+                machine.balancer.end(now, lease.pick, lease.history, lease.began, result)
+            if result in _ELSEWHERE:
+                self._plan_retry(now, lease, result, outcome)
+            if queue.line:
+                if is_success:
+                    self.line.durations.add(now - lease.began)
+                queue.wake_first()
+        if machine.balancer.changes:
+            self._announce()
+        return pending
+
+    def _plan_retry(self, now: float, lease: Lease, result: Result, outcome: InnerOutcome) -> None:
+        balancer, history, member = self.machine.balancer, lease.history, lease.pick[0]
+        if hint := outcome.hint:
+            longest = max(outcome.caller.max_retry_after, PATIENCE)
+            balancer.hear_hint(now, member, history, hint, longest)
+        if result is Result.SPENT:
+            outcome.fails_over = balancer.has_credit()
+        else:
+            outcome.fails_over = balancer.can_fail_over(now, history)
+        if outcome.fails_over and balancer.has_sound_target(now, history):
+            # The retry adds no load to a failing dependency, so an earned budget asks nothing.
+            outcome.failed_at = tuple(kind for kind in outcome.failed_at if kind != "breaker")
+        if getattr(outcome.caller, "has_advanced", False):
+            history.restart(member)
+        if hint is not None:  # the call waits only as long as no target will have it
+            wait = self.machine.refusal(now, outcome.caller) or balancer.ready_in(now, history)
+            outcome.hint = min(hint, wait) or None
+
+    def _announce(self) -> None:
         with LOCK:
             now, balancer = self.line.queue.now(), self.machine.balancer
-            self.machine.in_flight = max(0, self.machine.in_flight - 1)
-            hint = outcome.hint if result in _ELSEWHERE else None
-            if hint:
-                balancer.hear_hint(now, lease.pick.member, lease.history, hint)
-            balancer.end(now, lease.pick, lease.history, lease.began, result)
-            if result in _ELSEWHERE:
-                self._plan_retry(now, lease.history, result, outcome)
-            if result is Result.SUCCESS and self.line.queue.line:
-                self.line.durations.add(now - lease.began)
-            self.line.queue.wake_first()
             changes = [self._event(now, *change) for change in balancer.changes]
             balancer.changes.clear()
         for event in changes:
+            report.guard_changed(self)
             report.emit(event)
-        return _finish_all(unfinished) if unfinished else None
-
-    def _plan_retry(
-        self, now: float, history: History, result: Result, outcome: InnerOutcome
-    ) -> None:
-        balancer = self.machine.balancer
-        if result is Result.SPENT:
-            outcome.fails_over = balancer.has_untried(history)
-        else:
-            outcome.fails_over = balancer.can_fail_over(now, history)
-        if outcome.hint is not None:  # the call waits only as long as no target will have it
-            outcome.hint = balancer.ready_in(now, history) or None
 
     def _event(self, now: float, member: Member, is_down: bool) -> events.Event:
         name, closed, opened = self.label(member.position), BreakerState.CLOSED, BreakerState.OPEN
@@ -221,35 +252,60 @@ class InnerPool(InnerGuard):
             return events.BreakerStateChanged(name, closed, opened, max(0.0, member.probe_at - now))
         return events.BreakerStateChanged(name, opened, closed, None)
 
-    def observe(self, ticket: Lease, reply: object, caller: InnerCaller) -> None:
-        for guard, own in ticket.tickets.items():
-            guard.observe(own, reply, caller)
-
-    def is_failing(self) -> bool:
-        with LOCK:
-            return self.machine.balancer.is_failing()
+    # The rest of the protocol.
 
     def owns(self, rejection: RejectedError) -> bool:
         return self.line.owns(rejection)
 
     def activity(self) -> Activity:
-        return Activity.IN_USE if self.machine.in_flight else Activity.REMEMBERS
+        is_used = self.machine.in_flight or self.line.queue.waiting
+        return Activity.IN_USE if is_used else Activity.REMEMBERS
+
+    def gauges(self) -> dict[str, Any]:
+        """`paused` is as of the latest choice."""
+        tiers = self.machine.balancer.tiers
+        return {
+            "up": sum(len(tier.rotation) for tier in tiers),
+            "paused": sum(len(tier.busy) for tier in tiers),
+            "down": sum(len(tier.down) for tier in tiers),
+            "in_use": self.machine.in_flight,
+            "waiting": self.line.queue.waiting,
+        }
 
     def after_fork(self) -> None:
         self.line.after_fork()
         self.machine.restart()
 
     def describe(self) -> str:
-        tiers = self.machine.balancer.tiers
-        up = " + ".join(
-            f"{len(tier.members) - len(tier.down)} of {len(tier.members)}" for tier in tiers
-        )
+        up = " + ".join(f"{tier.up} of {len(tier.members)}" for tier in self.machine.balancer.tiers)
         return f"{up} up, {self.line.queue.waiting} waiting"
 
 
-async def _finish_all(unfinished: list[Coroutine[Any, Any, None]]) -> None:
-    try:
-        await unfinished.pop()
-    finally:
-        if unfinished:
-            await _finish_all(unfinished)
+def _result(verdict: Verdict, outcome: InnerOutcome) -> Result:
+    error = outcome.error
+    if verdict is UNUSED:
+        return Result.UNUSED
+    if verdict is NEUTRAL or error is None:
+        return Result.CUT_SHORT if outcome.is_cut_short else Result.ABANDONED
+    if matches((TryAgain,), error):
+        return Result.SUCCESS
+    if matches((is_spent_credit,), error):
+        return Result.SPENT
+    if verdict is FAILURE:
+        return Result.TIMEOUT if matches((TimeoutError,), error) else Result.FAILURE
+    return Result.THROTTLED if outcome.is_throttling else Result.REFUSAL
+
+
+def _verdict_at(guard: InnerGuard, result: Result, outcome: InnerOutcome) -> Verdict:
+    """The verdict of one of a target's own guards on a call that raised."""
+    if guard.on == ():  # the default limiter, which learns only under `bide.policy`
+        verdict = FAILURE if result is Result.THROTTLED and outcome.rules.throttled else NEUTRAL
+    else:
+        try:
+            verdict = judge(guard, outcome)
+        except Exception as error:  # an exit must not raise
+            report.log_failure(guard.judge, error)
+            verdict = NEUTRAL
+    if verdict is FAILURE:
+        outcome.failed_at += (guard.kind,)
+    return verdict

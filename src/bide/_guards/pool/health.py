@@ -2,10 +2,13 @@
 
 import math
 
+# Differences below this are noise.
+LEAST_LATENCY = 0.001
 # An average forgets in about this many seconds, so that one probe can outweigh an old bad spell.
 _MEMORY = 0.5
 # The least weight of a new sample, for a target that gets many calls.
 _LEAST_WEIGHT = 0.15
+_LEAST_GAP = -_MEMORY * math.log(1 - _LEAST_WEIGHT)
 # A cost is divided by the share of successes to this power, as a failure is dearer than a wait.
 _ERROR_AVERSION = 4
 _MOST_ERROR_RATE = 0.9
@@ -14,13 +17,11 @@ _MOST_ERROR_RATE = 0.9
 _CHANCE = 1e-3
 _SHORTEST_RUN, _LONGEST_RUN = 3, 15
 
-# So does this many calls going unanswered for so many usual latencies, and at least this long.
-_SILENT_CALLS = 3
-_SILENT_LATENCIES = 8
-_SHORTEST_SILENCE = 0.25
-# A call that its caller left has failed if it had run for this many usual latencies.
-_OVERDUE_LATENCIES = 3
+# A call is overdue after this many latencies; after more, while the latency is only a guess.
+_OVERDUE_LATENCIES, _OVERDUE_GUESSES = 3, 10
 _SAMPLES_TO_TRUST = 10
+_SOONEST_OVERDUE = 0.025
+_SILENT_CALLS = 3
 
 
 class Health:
@@ -31,68 +32,73 @@ class Health:
             a target that fails fast would attract all the calls.
         error_rate: The recent share of calls that raised.
         streak: The failures since it last showed that it works.
+        unanswered: The calls in flight that began after its last answer.
     """
 
     def __init__(self) -> None:
         self.latency = self.error_rate = 0.0
-        self.in_flight = self.calls = self.failures = self.streak = 0
+        self.in_flight = self.calls = self.failures = self.streak = self.unanswered = 0
         self._samples = 0
         self._longest_run = _SHORTEST_RUN
         self._sampled_at = self._answered_at = -math.inf
-        self._unanswered = 0  # calls in flight that began after the last answer
-        self._waiting_since = self._silent_since = math.inf
+        self._waiting_since = self._silent_from = math.inf
 
     def cost(self, now: float, usual_latency: float, usual_error_rate: float) -> float:
         """How dear another call looks, given what is usual among the target's peers."""
         latency = self.latency or usual_latency
-        if self._unanswered and now - self._waiting_since > latency:
+        if self.unanswered and now - self._waiting_since > latency:
             latency = now - self._waiting_since
         cost = latency * (self.in_flight + 1)
         if self.error_rate > usual_error_rate:
             cost *= ((1 - usual_error_rate) / (1 - self.error_rate)) ** _ERROR_AVERSION
         return cost
 
-    def is_silent(self, now: float) -> bool:
-        return (
-            self._unanswered >= _SILENT_CALLS
-            and self._samples >= _SAMPLES_TO_TRUST
-            and now - self._silent_since > max(_SHORTEST_SILENCE, _SILENT_LATENCIES * self.latency)
-        )
+    def overdue_after(self, usual_latency: float) -> float:
+        """How long is far longer than a call should take. Infinity if nothing is known."""
+        if self._samples >= _SAMPLES_TO_TRUST:
+            return max(_SOONEST_OVERDUE, _OVERDUE_LATENCIES * self.latency)
+        guess = max(self.latency, usual_latency) or math.inf
+        return max(_SOONEST_OVERDUE, _OVERDUE_GUESSES * guess)
 
-    def is_overdue(self, seconds: float) -> bool:
-        return self._samples >= _SAMPLES_TO_TRUST and seconds > _OVERDUE_LATENCIES * self.latency
+    def is_silent(self, now: float) -> bool:
+        """Whether it was given a call while others were overdue, and that one is overdue too.
+
+        If our own process stalls, only the calls from before the stall look overdue.
+        """
+        return self.unanswered >= _SILENT_CALLS and now > self._silent_from
 
     def is_failing(self) -> bool:
         return self.streak >= self._longest_run
 
-    def begin(self, now: float) -> None:
+    def begin(self, now: float, usual_latency: float) -> None:
         self.calls += 1
         self.in_flight += 1
-        if now > self._answered_at:
-            self._unanswered += 1
-            if self._unanswered == 1:
-                self._waiting_since = now
-            elif self._unanswered == _SILENT_CALLS:
-                self._silent_since = now
+        if now <= self._answered_at:
+            return
+        self.unanswered += 1
+        if self.unanswered == 1:
+            self._waiting_since, self._silent_from = now, math.inf
+        elif self._silent_from == math.inf:
+            overdue_after = self.overdue_after(usual_latency)
+            if now - self._waiting_since > overdue_after:
+                self._silent_from = now + overdue_after
 
     def end(self, now: float, began: float, *, is_answered: bool) -> None:
         self.in_flight -= 1
         if is_answered:
-            self._unanswered, self._answered_at = 0, now
+            self.unanswered, self._answered_at = 0, now
         elif began > self._answered_at:
-            self._unanswered -= 1
+            self.unanswered -= 1
 
-    def succeed(self, now: float, began: float) -> None:
+    def succeed(self, now: float, latency: float) -> None:
         self._samples += 1
-        weight = self._count(now, 0)
-        self.latency += (max(now - began, 1e-6) - self.latency) * max(weight, 1 / self._samples)
+        self.latency += (latency - self.latency) * max(self._count(now, 0), 1 / self._samples)
 
-    def fail(self, now: float, usual_error_rate: float) -> None:
+    def extend_streak(self, usual_error_rate: float) -> None:
         if not self.streak:
             by_chance = math.log(_CHANCE) / math.log(min(max(usual_error_rate, 0.01), 0.99))
             self._longest_run = min(_LONGEST_RUN, max(_SHORTEST_RUN, round(by_chance)))
         self.streak += 1
-        self.count_error(now)
 
     def count_error(self, now: float) -> None:
         self.failures += 1
@@ -100,7 +106,7 @@ class Health:
 
     def _count(self, now: float, error: float) -> float:
         """Add a sample to the error rate, and return its weight."""
-        weight = max(_LEAST_WEIGHT, 1 - math.exp((self._sampled_at - now) / _MEMORY))
-        self._sampled_at = now
+        gap, self._sampled_at = now - self._sampled_at, now
+        weight = _LEAST_WEIGHT if gap < _LEAST_GAP else 1 - math.exp(-gap / _MEMORY)
         self.error_rate += (error - self.error_rate) * weight
         return weight

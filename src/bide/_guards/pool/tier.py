@@ -4,10 +4,11 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 from ..._runtime import EPSILON
-from .health import Health
+from .health import LEAST_LATENCY, Health
 
 FIRST_PROBE_GAP = 0.5
 # How many targets a choice compares, and how much dearer than the cheapest still counts as equal.
@@ -15,25 +16,33 @@ _COMPARED = 5
 _TOLERANCE = 1.5
 # The weight of one call in what is usual for a tier.
 _WEIGHT = 0.02
+_LONGEST_RUN_COUNTED = 10
 
 
 class Member:
     """A target, and where it stands in its pool.
 
     Attributes:
+        guards: Its limiters and bulkhead, which the choice itself never looks at.
         is_down: Whether it gets only probes.
+        is_reported: Whether listeners were told that it is down.
+        hints: The hints that it has given since its last success.
+        paused_until: When its hints end, or sooner if one was too long to be believed.
         busy_until: When its guards or a hint let it take another call. Infinite for a slot.
         probe_at: When it has earned a call that it would not get on merit.
     """
 
     tier: "Tier"
     position: tuple[int, int]
+    guards: Any
 
     def __init__(self, target: Hashable) -> None:
         self.target = target
         self.health = Health()
-        self.is_down = self.has_just_succeeded = False
-        self.busy_until = self.hinted_until = self.probe_at = self.picked_at = -math.inf
+        self.is_down = self.is_reported = self.is_removed = False
+        self.hints = 0
+        self.busy_until = self.probe_at = self.picked_at = -math.inf
+        self.hinted_until = self.paused_until = -math.inf
         self.probe_gap = FIRST_PROBE_GAP
 
 
@@ -79,7 +88,7 @@ class Tier:
     """Each member is in `rotation`, `busy` or `down`.
 
     Attributes:
-        failed: Some members that are not down, and have failed since the pool's last answer.
+        failed: The members that are not down, and have failed since the pool's last answer.
     """
 
     def __init__(self) -> None:
@@ -88,6 +97,11 @@ class Tier:
         self.busy, self.down = Timetable(), Timetable()
         self.failed: set[Member] = set()
         self.latency = self.error_rate = 0.0
+
+    @property
+    def up(self) -> int:
+        """How many members are not down."""
+        return len(self.members) - len(self.down)
 
     def place(self, member: Member, now: float) -> None:
         """File a member whose state has changed."""
@@ -101,20 +115,21 @@ class Tier:
         else:
             self.rotation[member] = None
 
-    def next_in_turn(self, now: float, tried: Collection[Member]) -> list[Member]:
+    def next_in_turn(self, now: float, extra: int) -> list[Member]:
         """The few members that a choice compares."""
-        while member := self.busy.due(now):
-            self.place(member, now)
-        return list(itertools.islice(self.rotation, _COMPARED + len(tried)))
+        if len(self.rotation) < len(self.members):
+            while member := self.busy.due(now):
+                self.place(member, now)
+        return list(itertools.islice(self.rotation, _COMPARED + extra))
 
     def best(self, now: float, members: list[Member]) -> Member:
         """The first that is about as cheap as any, so that equals take turns."""
-        if len(members) == 1:
-            return members[0]
-        latency, error_rate = self.latency or 1e-6, self.error_rate
+        latency, error_rate = self.latency or LEAST_LATENCY, self.error_rate
         costs = [member.health.cost(now, latency, error_rate) for member in members]
-        enough = min(costs) * _TOLERANCE
-        return next(member for member, cost in zip(members, costs, strict=True) if cost <= enough)
+        enough, index = min(costs) * _TOLERANCE, 0
+        while costs[index] > enough:
+            index += 1
+        return members[index]
 
     def turn_past(self, member: Member) -> None:
         """Send a chosen member, and those that it was preferred to, to the back."""
@@ -123,8 +138,12 @@ class Tier:
             if first is member:
                 return
 
-    def count(self, latency: float | None) -> None:
-        """Count a success that took `latency`, or an error."""
-        self.error_rate += ((latency is None) - self.error_rate) * _WEIGHT
-        if latency is not None:
-            self.latency += (latency - self.latency) * (_WEIGHT if self.latency else 1)
+    def count_success(self, latency: float, failures_before: int) -> None:
+        """Failures count only once their target works again, or the dead would pass as usual."""
+        if failures_before:
+            self.count_errors(min(failures_before, _LONGEST_RUN_COUNTED))
+        self.error_rate *= 1 - _WEIGHT
+        self.latency += (latency - self.latency) * (_WEIGHT if self.latency else 1)
+
+    def count_errors(self, errors: int) -> None:
+        self.error_rate = 1 - (1 - self.error_rate) * (1 - _WEIGHT) ** errors
