@@ -9,11 +9,13 @@ from bide import Pool, retrying
 from ..core.support import (
     Service,
     Slow,
+    Stopwatch,
     async_forms,
     every_form,
     hedged_forms,
     near,
     outcome_of,
+    pass_time,
     together,
 )
 from .support import Targets, steadily
@@ -141,6 +143,64 @@ async def test_a_silent_primary_is_passed_over_before_any_timeout():
     targets.set(main=Slow(3600))
     await steadily(10, policy.call, targets)
     assert targets["main"].calls <= 10
+
+
+async def test_a_stall_of_our_own_process_takes_no_target_down(events):
+    targets = Targets(main=Slow(0.05), spare="ok")
+    policy = retrying(on=OSError, pool=Pool(["main"], ["spare"]))
+    await steadily(1, policy.call, targets)
+
+    async def stall_then_call():
+        pass_time(2)
+        await together(*(policy.call(targets) for _ in range(5)))
+
+    await together(*(policy.call(targets) for _ in range(10)), stall_then_call())
+    assert (targets["spare"].calls, events) == (0, [])
+
+
+@pytest.mark.parametrize("tiers", [(["a", "b"],), (["a"], ["b"])])
+async def test_a_target_that_never_answered_goes_down_on_deadlines_alone(tiers):
+    targets, policy = Targets(a=Slow(3600), b=Slow(0.02)), retrying(on=OSError, pool=Pool(*tiers))
+
+    async def call():
+        with bide.deadline(2):
+            return await policy.call(targets)
+
+    outcomes = [await outcome_of(call()) for _ in range(60)]
+    assert outcomes.count("ok") >= 54
+
+
+async def test_one_bad_request_takes_no_target_down():
+    pool = Pool(["main"], ["spare"])
+    await outcome_of(retrying(on=OSError, attempts=9, pool=pool).call(Service(OSError)))
+    assert states(pool) == {"main": "up", "spare": "up"}
+
+
+async def test_without_retries_any_error_counts_against_a_target():
+    targets, policy = (
+        Targets(main=ValueError, spare="ok"),
+        retrying(on=(), pool=Pool(["main"], ["spare"])),
+    )
+    assert (await steadily(2, policy.call, targets)).count("ok") >= 34
+
+
+async def test_a_connection_that_made_progress_goes_back_to_the_first_tier_after_a_backoff():
+    picked, elapsed = [], Stopwatch()
+    async for attempt in retrying(on=OSError, backoff=1, pool=Pool(["a", "b"], ["spare"])):
+        async with attempt:
+            picked.append(attempt.target)
+            attempt.progress()
+            if len(picked) < 5:
+                raise OSError
+    assert (set(picked), elapsed()) == ({"a", "b"}, near(3))
+
+
+async def test_a_batch_waits_out_an_outage_of_every_target_and_sends_it_few_calls():
+    service = Service(lambda: "ok" if service.elapsed() > 20 else OSError())
+    policy = bide.policy(on=OSError, pool=Pool(list("abcde")))
+    outcomes, times = await together(*(policy.call(service) for _ in range(40)))
+    assert (outcomes, max(times) < 24) == (["ok"] * 40, True)
+    assert service.calls < 150
 
 
 async def test_impatient_callers_do_not_take_a_primary_down():

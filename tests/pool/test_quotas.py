@@ -12,6 +12,7 @@ from bide import Pool, retrying
 from ..core.support import (
     Service,
     Slow,
+    Stopwatch,
     Throttled,
     async_forms,
     every_form,
@@ -152,13 +153,71 @@ async def test_a_backup_serves_a_caller_that_has_waited_for_a_slot(deadline, wai
     assert targets["spare"].times == near([waited])
 
 
-async def test_a_backup_takes_what_a_queue_for_the_primary_cannot_serve_in_a_second():
+async def test_a_backup_takes_at_once_what_the_primary_cannot_serve_in_a_second():
     rates = {"main": 10, "spare": 1000}
     pool = Pool(["main"], ["spare"], limiter=lambda target: bide.TokenBucket(rates[target]))
     targets = Targets(main="ok", spare="ok")
     _, times = await together(*(retrying(on=(), pool=pool).call(targets) for _ in range(100)))
     assert max(times) < 1.2
     assert targets["main"].calls >= 10
+    assert max(targets["spare"].times[:85]) < 0.25
+
+
+async def test_nobody_waits_for_a_primary_whose_quota_is_spent_however_long_that_lasts():
+    targets = Targets(main=Service(*["main"] * 20, Throttled), spare="spare")
+    policy = bide.policy(on=(), throttled=Throttled, pool=Pool(["main"], ["spare"]))
+    await steadily(10, policy.call, targets, rate=5)
+
+    async def timed():
+        elapsed = Stopwatch()
+        return await policy.call(targets), elapsed() < 0.01
+
+    assert set(await steadily(300, timed, rate=1)) == {("spare", True)}
+    assert targets["main"].calls < 20 + 300 / 2
+    targets.set(main="main")
+    assert (await steadily(70, policy.call, targets, rate=1))[-5:] == ["main"] * 5
+
+
+async def test_no_call_waits_for_ever_when_every_quota_stays_spent():
+    targets = Targets(a=Throttled, b=Throttled)
+    policy = bide.policy(on=(), throttled=Throttled, max_retry_after=30, pool=Pool(["a", "b"]))
+    outcomes, times = await together(*(policy.call(targets) for _ in range(40)))
+    assert {type(each) for each in outcomes} <= {Throttled, bide.RateLimitedError}
+    assert 25 < sorted(times)[5] <= max(times) < 35
+
+
+async def test_calls_outlast_a_window_that_is_spent_at_every_target():
+    service = Service(lambda: "ok" if service.elapsed() > 60 else Throttled())
+    policy = bide.policy(on=(), throttled=Throttled, pool=Pool(["a", "b", "c"]))
+    outcomes, times = await together(*(policy.call(service) for _ in range(20)))
+    assert (outcomes, max(times) < 75) == (["ok"] * 20, True)
+
+
+async def test_a_hint_that_is_too_long_to_believe_is_tested_after_max_retry_after():
+    targets = Targets(main=Service(Throttled(10**9), "main"), spare="spare")
+    policy = retrying(on=Throttled, max_retry_after=60, pool=Pool(["main"], ["spare"]))
+    assert await steadily(100, policy.call, targets, rate=0.04) == ["spare"] * 3 + ["main"]
+
+
+@makers
+async def test_headers_keep_each_target_within_its_own_quota_under_policy_only(make):
+    left, picked = {"a": 3, "b": 100}, []
+
+    @make(on=OSError, pool=Pool(["a", "b"]))
+    async def call():
+        attempt = bide.current_attempt()
+        picked.append(attempt.target)
+        left[attempt.target] -= 1
+        attempt.observe({"RateLimit": f'"default";r={max(0, left[attempt.target])};t=60'})
+
+    await steadily(2, call)
+    assert picked.count("a") == (3 if make is bide.policy else 20)
+
+
+async def test_a_pool_added_later_is_not_slowed_by_the_policys_own_limiter():
+    policy = bide.policy(on=(), throttled=Throttled).replace(pool=Pool(["a", "b"]))
+    assert await steadily(2, policy.call, Targets(a=Throttled, b="ok")) == ["ok"] * 40
+    assert policy.limiter.rate == float("inf")
 
 
 async def test_waiters_are_served_by_priority_and_leave_at_their_deadline():

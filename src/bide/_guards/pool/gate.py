@@ -34,13 +34,15 @@ from ..protocol import (
     Verdict,
     judge,
 )
+from ..spent import Stall
 from .balancer import PATIENCE
 from .history import History, Result
 from .machine import RECHECK_INTERVAL, Claim, Guards, Lease, PoolMachine, Tiers
 from .tier import Member
 
+_BROKEN = (Result.FAILURE, Result.TIMEOUT)
 # The results after which a call may do better at another target.
-_ELSEWHERE = (Result.FAILURE, Result.TIMEOUT, Result.THROTTLED, Result.SPENT)
+_ELSEWHERE = (*_BROKEN, Result.THROTTLED, Result.SPENT)
 # The ends of a stream that add nothing to what its first answer showed.
 _NO_NEWS = (Result.SUCCESS, Result.CUT_SHORT, Result.ABANDONED)
 
@@ -51,15 +53,19 @@ class _Line(Gate[PoolMachine]):
     kind = "pool"
     has_bulkheads = False
 
+    def __init__(self, name: str | None, *, watches_crowd: bool) -> None:
+        super().__init__(PoolMachine(), name, None, watches_crowd=watches_crowd)
+        self.stall = Stall(self.queue)
+
+    @property
+    def is_certain(self) -> bool:  # type: ignore[override]
+        return self.max_wait < math.inf or not self.machine.stalled_for(self.queue.clock())
+
     def wait_left(self, caller: InnerCaller, waited: float) -> float:
-        """A caller waits for as long as it might for some target."""
-        most, longest = self.max_wait - waited, -math.inf
+        if self.max_wait < math.inf:
+            return self.max_wait - waited
         with LOCK:
-            for member in self.machine.in_use():
-                waits = [guard.wait_left(caller, waited) for guard in member.guards.local]
-                if (longest := max(longest, min(waits, default=most))) >= most:
-                    return most
-        return longest
+            return self.stall.wait_left(caller, waited)
 
     def rejection(self, wait: float) -> RejectedError:
         is_full = self.has_bulkheads and self.machine.balancer.is_waiting_for_a_slot()
@@ -72,15 +78,14 @@ class InnerPool(InnerGuard):
     reads_result = True
 
     def __init__(self, name: str | None, *, has_own_guards: bool) -> None:
+        self.line = _Line(name, watches_crowd=not has_own_guards)
+        self.machine = self.line.machine
         super().__init__(name, None)
-        self.machine = PoolMachine()
-        self.line = _Line(self.machine, name, None, watches_crowd=not has_own_guards)
 
     def update(self, tiers: Tiers, guards: dict[Hashable, Guards]) -> None:
         each_targets, line = [own.every for own in guards.values()], self.line
         with LOCK:
             self.machine.update(line.queue.now(), tiers, guards)
-            line.name = self.name
             self.max_wait = line.max_wait = max(
                 min((guard.max_wait for guard in own), default=math.inf) for own in each_targets
             )
@@ -92,6 +97,14 @@ class InnerPool(InnerGuard):
             )
             self.is_remote = any(own.remote for own in guards.values())
             line.queue.wake_first()
+
+    @property
+    def name(self) -> str | None:
+        return self.line.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self.line.name = name
 
     def label(self, position: tuple[int, int]) -> str:
         return f"{self.name or 'pool'}[{position[0]}][{position[1]}]"
@@ -106,6 +119,7 @@ class InnerPool(InnerGuard):
     def _claim(self, caller: InnerCaller) -> Claim:
         claim = Claim(1)
         claim.caller, claim.history, claim.patient_until = caller, self._history(caller), -math.inf
+        claim.queue = self.line.queue
         if len(self.machine.tiers) > 1 or claim.history.tries:
             patience = min(PATIENCE, caller.time_left() / 2, self.max_wait)
             claim.patient_until = caller.now() + patience
@@ -149,6 +163,9 @@ class InnerPool(InnerGuard):
             now = self.line.queue.now()
             wait = self.machine.balancer.ready_in(now, self._history(caller))
             return wait if self.machine.refusal(now, caller) is None else math.inf
+
+    def wait_left(self, caller: InnerCaller, waited: float) -> float:
+        return self.line.wait_left(caller, waited)
 
     # During the call.
 
@@ -208,7 +225,9 @@ class InnerPool(InnerGuard):
                 lease.pick[0].health.in_flight -= 1
                 machine.balancer.keep_busy(now, lease.pick[0], now)
             else:
-                machine.balancer.end(now, lease.pick, lease.history, lease.began, result)
+                has_worked = result in _BROKEN and _has_advanced(outcome)
+                shown = Result.REFUSAL if has_worked else result
+                machine.balancer.end(now, lease.pick, lease.history, lease.began, shown)
             if result in _ELSEWHERE:
                 self._plan_retry(now, lease, result, outcome)
             if queue.line:
@@ -221,8 +240,8 @@ class InnerPool(InnerGuard):
 
     def _plan_retry(self, now: float, lease: Lease, result: Result, outcome: InnerOutcome) -> None:
         balancer, history, member = self.machine.balancer, lease.history, lease.pick[0]
+        longest = max(outcome.caller.max_retry_after, PATIENCE)
         if hint := outcome.hint:
-            longest = max(outcome.caller.max_retry_after, PATIENCE)
             balancer.hear_hint(now, member, history, hint, longest)
         if result is Result.SPENT:
             outcome.fails_over = balancer.has_credit()
@@ -231,7 +250,11 @@ class InnerPool(InnerGuard):
         if outcome.fails_over and balancer.has_sound_target(now, history):
             # The retry adds no load to a failing dependency, so an earned budget asks nothing.
             outcome.failed_at = tuple(kind for kind in outcome.failed_at if kind != "breaker")
-        if getattr(outcome.caller, "has_advanced", False):
+        if result is Result.THROTTLED:
+            self.line.stall.goes_on(now)
+            if outcome.weight > 1 and self.machine.stalled_for(now) < longest:
+                outcome.weight = 0.0  # its limiter has given up on that target, not on the pool
+        if _has_advanced(outcome):
             history.restart(member)
         if hint is not None:  # the call waits only as long as no target will have it
             wait = self.machine.refusal(now, outcome.caller) or balancer.ready_in(now, history)
@@ -294,6 +317,11 @@ def _result(verdict: Verdict, outcome: InnerOutcome) -> Result:
     if verdict is FAILURE:
         return Result.TIMEOUT if matches((TimeoutError,), error) else Result.FAILURE
     return Result.THROTTLED if outcome.is_throttling else Result.REFUSAL
+
+
+def _has_advanced(outcome: InnerOutcome) -> bool:
+    """Whether the attempt called `progress()`."""
+    return getattr(outcome.caller, "has_advanced", False)
 
 
 def _verdict_at(guard: InnerGuard, result: Result, outcome: InnerOutcome) -> Verdict:

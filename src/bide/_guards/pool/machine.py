@@ -1,5 +1,6 @@
 """Joins a pool's choice to the local guards of the target that it chose. Under the lock."""
 
+import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
@@ -8,7 +9,8 @@ from ..._runtime import EPSILON
 from ..gate import Debit
 from ..machine import Machine
 from ..protocol import InnerCaller, InnerGuard, Ticket
-from .balancer import Balancer
+from ..queue import Queue
+from .balancer import PATIENCE, Balancer
 from .history import History, Pick
 from .tier import Member
 
@@ -16,6 +18,8 @@ Tiers = tuple[tuple[Hashable, ...], ...]
 
 # How often to look at a guard that is held up by calls from outside the pool.
 RECHECK_INTERVAL = 0.1
+# How many busy targets stand for all those of a tier.
+_SAMPLE = 8
 
 
 class Guards:
@@ -46,12 +50,13 @@ class Lease:
 class Claim(float):
     """A cost of 1 that carries its caller through the queue, and the choice back."""
 
-    __slots__ = ("caller", "history", "patient_until", "pick")
+    __slots__ = ("caller", "history", "patient_until", "pick", "queue")
 
     caller: InnerCaller
     history: History
     patient_until: float
     pick: Pick
+    queue: Queue
 
 
 class PoolMachine(Machine):
@@ -81,7 +86,8 @@ class PoolMachine(Machine):
         for guard in guards.local:
             queue = guard.gate.queue
             machine, now = queue.machine, queue.now()
-            machine.has_waiters = self.has_waiters or bool(queue.lanes)
+            if not queue.lanes:  # it paces and learns as if the pool's waiters were its own
+                machine.has_waiters = machine.is_awaited = self.has_waiters
             delay = RECHECK_INTERVAL if queue.line else machine.delay(now, guard.cost)
             if (
                 delay == math.inf
@@ -94,6 +100,8 @@ class PoolMachine(Machine):
         return longest
 
     def delay(self, now: float, cost: Any) -> float:
+        if not cost:
+            return self.forecast(now, 0, 0)
         claim: Claim = cost
         balancer = self.balancer
         while pick := balancer.choose(now, claim.history, claim.patient_until):
@@ -101,10 +109,32 @@ class PoolMachine(Machine):
                 claim.pick = pick
                 return 0.0
             balancer.keep_busy(now, pick[0], now + max(delay, 1e-6))
+        may_spill = claim.patient_until > now and len(self.tiers) > 1
+        if may_spill and max(1, claim.queue.waiting) > self._room_above_backup(claim.patient_until):
+            claim.patient_until = now
+            return self.delay(now, claim)
         self._recheck_at = balancer.next_change(now, claim.history)
         if claim.patient_until - now > EPSILON:
             self._recheck_at = min(self._recheck_at, claim.patient_until)
         return math.inf if balancer.is_waiting_for_a_slot() else self._recheck_at - now
+
+    def _room_above_backup(self, until: float) -> float:
+        """About how many calls all but the last tier can take by then. No more wait for them."""
+        room = 0.0
+        for tier in self.balancer.tiers[:-1]:
+            if tier.rotation:
+                return math.inf
+            if sample := list(itertools.islice(tier.busy, _SAMPLE)):
+                total = sum(_room_at(member, until) for member in sample)
+                room += total * len(tier.busy) / len(sample)
+        return room
+
+    def stalled_for(self, now: float) -> float:
+        least = math.inf
+        for member in self._in_use():
+            if not (least := min(least, _stalled_for(member))):
+                break
+        return least
 
     def recheck_in(self, now: float) -> float:
         return max(0.0, self._recheck_at - now)
@@ -134,7 +164,7 @@ class PoolMachine(Machine):
         ]
         return [slot for slots in held for slot in slots] if all(held) else ()
 
-    def in_use(self) -> Iterable[Member]:
+    def _in_use(self) -> Iterable[Member]:
         """The members that a waiter may get: those that are not down, if there are any."""
         tiers = self.balancer.tiers
         if not any(tier.up for tier in tiers):
@@ -146,7 +176,7 @@ class PoolMachine(Machine):
     def refusal(self, now: float, caller: InnerCaller) -> float | None:
         """A caller is turned away if it would be by each target."""
         least = math.inf
-        for member in self.in_use():
+        for member in self._in_use():
             if (seconds := self._refusal_by(now, member, caller)) is None:
                 return None
             least = min(least, seconds)
@@ -163,3 +193,19 @@ class PoolMachine(Machine):
             if (seconds := queue.machine.refusal(queue.now(), caller)) is not None:
                 return float(seconds)
         return None
+
+
+def _stalled_for(member: Member) -> float:
+    queues = [guard.gate.queue for guard in member.guards.local]
+    return max((queue.machine.stalled_for(queue.clock()) for queue in queues), default=0.0)
+
+
+def _room_at(member: Member, until: float) -> float:
+    """About how many calls a busy target takes in a caller's patience, which ends at `until`."""
+    if until < member.busy_until < math.inf or _stalled_for(member):
+        return 0.0
+    gaps = [guard.gate.machine.recovery(guard.cost) for guard in member.guards.local]
+    if member.busy_until == math.inf:
+        gaps.append(member.health.latency / max(1, member.health.in_flight))
+    gap: float = max(gaps, default=0.0)
+    return 1 + PATIENCE / gap if gap else math.inf
