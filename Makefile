@@ -53,7 +53,7 @@ bench: $(VENV)/.dev $(VENV)/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(BENCH_ARGS); done
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 package: $(UV)
 	$(BIN)/python .ci/check_package.py $(UV)

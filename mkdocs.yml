@@ -2,9 +2,8 @@ site_name: bide
 site_description: Retries, circuit breakers and rate limits on one scheduler
 
 theme:
-  name: material
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, navigation.sections]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -32,18 +31,27 @@ plugins:
 nav:
   - Overview: index.md
   - tutorial.md
-  - retrying.md
-  - backoff.md
-  - breaker.md
-  - limiters.md
-  - overload.md
-  - composing.md
-  - cancellation.md
-  - http.md
-  - redis.md
-  - telemetry.md
-  - testing.md
-  - migrating.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - Guides:
+      - http.md
+      - batch.md
+      - service.md
+      - services.md
+      - connections.md
+      - pool.md
+      - redis.md
+      - telemetry.md
+      - testing.md
+      - migrating.md
+  - Reference:
+      - retrying.md
+      - backoff.md
+      - overload.md
+      - breaker.md
+      - limiters.md
+      - composing.md
+      - guards.md
+      - cancellation.md
+      - api.md
+  - Inside:
+      - benchmarks.md
+      - architecture.md

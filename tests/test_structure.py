@@ -1,4 +1,4 @@
-"""The shape that docs/architecture.md describes: imports point one way, and private means private."""
+"""The shape in docs/architecture.md: imports point one way, and private means private."""
 
 import ast
 from pathlib import Path
@@ -24,7 +24,9 @@ LAYERS = [
 # The metrics read the guards, and only `otel` and `prometheus` import them.
 ADAPTERS = {"_telemetry/metrics.py", "_telemetry/census.py"}
 # Public names of the standard library that begin with an underscore.
-NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_getframe"}
+NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
+# Where httpx and requests keep a body. One of bide's classes stands in for them under that name.
+FOREIGN = {"_content"}
 
 
 def layer_of(part):
@@ -112,7 +114,7 @@ def test_no_file_reaches_into_the_objects_of_another():
         f"{path}:{node.lineno} {ast.unparse(node)}"
         for path, tree in TREES.items()
         for node in private_uses(tree)
-        if node.attr in anywhere - defined[path]
+        if node.attr in anywhere - defined[path] - FOREIGN
     ]
     assert reaches == []
 
