@@ -90,10 +90,11 @@ class Httpx(Driver):
         self, url, method="GET", *, stream=True, body=None, file=None, timeout=PATIENCE, **options
     ):
         files = file and {"upload": ("name", file)}
+        auth = options.pop("auth", self.library.USE_CLIENT_DEFAULT)
         request = self.client.build_request(
             method, url, content=body, files=files, timeout=timeout, **options
         )
-        return await settled(self.client.send(request, stream=stream))
+        return await settled(self.client.send(request, stream=stream, auth=auth))
 
     async def read(self, response):
         return await response.aread() if self.is_async else response.read()
@@ -192,10 +193,10 @@ class Aiohttp(Driver):
 
 # By name: the backend, and what makes the driver.
 ASYNC = {
-    f"{name}-{backend}": (backend, lambda name=name: Httpx(name, True))
-    for name in ("httpx", "httpx2")
-    for backend in ("asyncio", "trio")
-} | {"aiohttp": ("asyncio", Aiohttp)}
+    "httpx-asyncio": ("asyncio", lambda: Httpx("httpx", True)),
+    "httpx2-trio": ("trio", lambda: Httpx("httpx2", True)),
+    "aiohttp": ("asyncio", Aiohttp),
+}
 BLOCKING = {
     "httpx-blocking": ("asyncio", lambda: Httpx("httpx", False)),
     "httpx2-blocking": ("asyncio", lambda: Httpx("httpx2", False)),

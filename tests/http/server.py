@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from http.client import parse_headers
 
-PATIENCE = 20
+PATIENCE = int(os.environ.get("PATIENCE", 20))
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Server:
         self.port = self._listener.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         self.greetings = []
+        self.cut_uploads = 0  # requests to reset, unseen, after the start of their bodies
         self.seen = []
         self.connections = []
         self.hangups = 0  # stalled requests that the client walked away from
@@ -103,6 +104,11 @@ class Server:
             while line := reader.readline():
                 method, path, _ = line.decode().split()
                 headers = parse_headers(reader)
+                if self.cut_uploads:
+                    self.cut_uploads -= 1
+                    reader.read(8)
+                    self._answer(connection, RESET)
+                    return
                 body = b"" if path == "/unread" else _read_body(reader, headers)
                 seen = Seen(method, path, headers, body)
                 with self._lock:

@@ -5,6 +5,7 @@ import pytest
 
 import bide
 import bide.http
+from bide.testing import instant
 
 from .drivers import BLOCKING, EACH_KIND, quick, run_blocking
 from .server import STALL, Reply
@@ -57,6 +58,32 @@ async def test_a_stream_outlives_the_deadline_of_its_request(connect, server):
 
         group.start_soon(finish)
         assert await anyio.to_thread.run_sync(run_blocking, client.read(response)) == b"hello!"
+
+
+@pytest.mark.parametrize("adapter", EACH_KIND)
+@pytest.mark.parametrize("then", ["stall", "trickle"])
+@pytest.mark.parametrize("headers", [{}, {"ETag": '"v1"'}], ids=["plain", "resumable"])
+async def test_a_deadline_bounds_a_stream_that_is_read_inside_it(connect, server, then, headers):
+    policy = quick(breaker=bide.CircuitBreaker(consecutive=1), bulkhead=bide.Bulkhead(1))
+    client, url = connect(policy=policy), server.script(Reply(200, headers, b"hello!", then, True))
+    with instant() as clock, bide.deadline(60):
+        response = await client.open(url, timeout=None)
+        clock.jump(bide.time_left() - 0.02)
+        with pytest.raises(bide.TotalTimeoutError):
+            await client.read(response)
+    assert (policy.breaker.state, policy.bulkhead.statistics().in_use) == ("closed", 0)
+    assert len(server.seen) == 1
+
+
+@pytest.mark.parametrize("adapter", ["httpx-blocking", "httpx2-blocking", "requests"])
+async def test_each_read_gets_only_the_time_that_is_left_then(connect, server):
+    client, url = connect(), server.script(Reply(then="stall", chunked=True))
+    with instant() as clock, bide.deadline(3600):
+        chunks = client.chunks(await client.open(url, timeout=None))
+        assert await anext(chunks) == b"hel"
+        clock.jump(bide.time_left() - 0.02)
+        with pytest.raises(bide.TotalTimeoutError):
+            await anext(chunks)
 
 
 async def test_a_request_can_have_a_policy_of_its_own(connect, server):

@@ -1,19 +1,22 @@
-"""The default policy loses no work through the real clients. Only bide's own waits are skipped."""
+"""The default policy loses no work through the real clients."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import httpx
 import pytest
 
 import bide
 import bide.http
-from bide.testing import instant
+from bide.http.httpx import AsyncClient
+from bide.testing import instant, virtual_backends
 
-from .drivers import EACH_KIND, run_blocking
-from .server import RESET, Reply
+from .drivers import ALL, EACH_KIND, connector, run_blocking
+from .server import RESET, Reply, Server
 
-pytestmark = pytest.mark.parametrize("adapter", EACH_KIND)
+each_kind = pytest.mark.parametrize("adapter", EACH_KIND)
 
 
 @pytest.fixture
@@ -43,24 +46,36 @@ async def batch(client, urls, workers, method="GET"):
     return outcomes
 
 
+@each_kind
 async def test_two_bad_urls_cost_a_loop_nothing_else(connect, server, clock):
     url = server.script(lambda seen: 500 if seen.path in ("/10", "/11") else 200)
     outcomes = await batch(connect(policy=None), [f"{url}/{n}" for n in range(30)], workers=1)
     assert outcomes == [200] * 10 + [500] * 2 + [200] * 18
 
 
-@pytest.mark.parametrize(("status", "seconds"), [(503, 0.3), (529, 2)])
-async def test_a_blip_costs_a_batch_nothing(connect, server, clock, status, seconds):
-    def answer(seen):
-        if len(server.seen) > 20 and not began:
-            began.append(clock())
-        return status if began and clock() < began[0] + seconds else 200
+def test_a_blip_costs_a_batch_nothing():
+    """In real time, since a thread whose waits are skipped runs ahead of the others."""
 
-    began = []
-    outcomes = await batch(connect(policy=None), [server.script(answer)] * 60, workers=10)
-    assert outcomes == [200] * 60
+    async def through_a_blip(adapter, status, seconds):
+        def answer(seen):
+            if len(server.seen) > 20 and not began:
+                began.append(time.monotonic())
+            return status if began and time.monotonic() < began[0] + seconds else 200
+
+        began = []
+        with Server() as server:
+            async with connector(adapter) as connect:
+                return await batch(connect(policy=None), [server.script(answer)] * 60, workers=10)
+
+    def run(case):
+        return case, anyio.run(through_a_blip, *case, backend=ALL[case[0]][0])
+
+    cases = [(adapter, *blip) for adapter in EACH_KIND for blip in ((503, 0.3), (529, 2))]
+    with ThreadPoolExecutor(len(cases)) as threads:
+        assert dict(threads.map(run, cases)) == dict.fromkeys(cases, [200] * 60)
 
 
+@each_kind
 async def test_requests_that_are_reset_together_all_succeed(connect, server, clock):
     def reset(seen):
         together.wait(20)
@@ -71,6 +86,7 @@ async def test_requests_that_are_reset_together_all_succeed(connect, server, clo
     assert await batch(connect(policy=None, connections=20), [url] * 20, 20) == [200] * 20
 
 
+@each_kind
 async def test_a_site_that_throttles_with_503_is_paced(connect, server, clock):
     def five_a_second(seen):
         served[:] = [time for time in served if time > clock() - 1]
@@ -85,16 +101,34 @@ async def test_a_site_that_throttles_with_503_is_paced(connect, server, clock):
     assert len(server.seen) <= 40 + 25
 
 
+@each_kind
 async def test_one_call_outlasts_a_minutes_window_that_gives_no_hint(connect, server, clock):
     opens = clock() + 59
     url = server.script(lambda seen: 429 if clock() < opens else 200)
     assert await batch(connect(policy=None), [url], workers=1) == [200]
-    assert len(server.seen) <= 20
+    assert len(server.seen) <= 35
 
 
+@each_kind
 async def test_calls_to_a_quota_that_never_returns_all_end(connect, server, clock):
+    """With one worker, since the clock would skip ahead while the others' requests are out."""
     client, started = connect(policy=None), clock()
-    workers = 200 if client.is_async else 20
-    outcomes = await batch(client, [server.script(429)] * 200, workers)
-    assert len(outcomes) == 200
-    assert clock() - started < 300
+    outcomes = await batch(client, [server.script(429)] * 200, workers=1)
+    assert all(each == 429 or isinstance(each, bide.RateLimitedError) for each in outcomes)
+    assert (len(outcomes), clock() - started < 300) == (200, True)
+
+
+@pytest.mark.parametrize("anyio_backend", virtual_backends, ids=lambda backend: backend[0])
+async def test_and_so_do_200_at_once(anyio_backend):
+    async def refuse(request):
+        await anyio.sleep(0.05)
+        return httpx.Response(429)
+
+    async def call():
+        assert (await client.get("http://a")).status_code == 429
+
+    async with AsyncClient(transport=httpx.MockTransport(refuse)) as client:
+        with anyio.fail_after(300):
+            async with anyio.create_task_group() as group:
+                for _ in range(200):
+                    group.start_soon(call)

@@ -216,6 +216,14 @@ async def test_a_stream_that_stalls_is_resumed(connect, adapter, server):
 
 
 @pytest.mark.parametrize("adapter", ASYNC)
+async def test_a_download_goes_on_after_its_attempt_timeout(connect, server):
+    url = server.script(serving(most=90_000, then="stall"), serving())
+    client = connect(policy=quick(attempts=None, attempt_timeout=0.1))
+    assert await download(client, url, stream=False) == OLD
+    assert server.seen[-1].headers["Range"]
+
+
+@pytest.mark.parametrize("adapter", ASYNC)
 @pytest.mark.parametrize("second", [STALL, serving(most=10, then="stall")], ids=["head", "body"])
 async def test_cancelling_a_resumption_leaks_nothing(connect, adapter, server, second):
     bulkhead = bide.Bulkhead(1, max_wait=0)

@@ -99,7 +99,7 @@ async def test_a_target_that_is_no_origin_is_refused(connect):
         connect(pool="http://127.0.0.1")
 
 
-async def test_the_default_guards_give_way_to_those_of_each_target(connect, server, other):
+async def test_the_default_limiter_gives_way_to_those_of_each_target(connect, server, other):
     spent = server.script(Reply(429, {"Retry-After": "100"}))
     client = connect(
         policy=bide.http.policy(total_timeout=10), pool=bide.Pool([spent], [other.url])
@@ -109,10 +109,12 @@ async def test_the_default_guards_give_way_to_those_of_each_target(connect, serv
     assert len(server.seen) == 1
 
 
-async def test_a_guard_that_was_asked_for_stays(connect, server):
-    (breaker := bide.CircuitBreaker()).force_open()
-    with pytest.raises(bide.CircuitOpenError):
-        await connect(policy=bide.http.policy(breaker=breaker), pool=[server.url]).fetch(server.url)
+async def test_a_limiter_that_was_asked_for_stays(connect, server):
+    limiter = bide.TokenBucket(1, per=3600, max_wait=0)
+    client = connect(policy=bide.http.policy(limiter=limiter), pool=[server.url])
+    await client.fetch(server.url)
+    with pytest.raises(bide.RateLimitedError):
+        await client.fetch(server.url)
 
 
 async def test_a_policy_for_one_request_keeps_the_pool(connect, server, dead_url):

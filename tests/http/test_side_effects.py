@@ -9,6 +9,7 @@ import urllib.request
 
 import aiohttp
 import httpx
+import httpx2
 import pytest
 import requests
 import urllib3
@@ -210,6 +211,7 @@ async def test_an_outer_policy_knows_that_a_status_was_given_up_on(connect, serv
 # The property: a request fails at any stage, with any kind of body.
 
 PAYLOAD = b"<" + bytes(range(48, 123)) * 900 + b">"
+STREAM_ERRORS = (httpx.StreamError, httpx2.StreamError)
 PARTS = [PAYLOAD[:10], PAYLOAD[10:40_000], PAYLOAD[40_000:]]
 
 
@@ -234,32 +236,50 @@ def hang_up_in_the_handshake(connection):
     connection.recv(2**16)
 
 
+def alert_in_the_handshake(connection):
+    connection.recv(2**16)
+    connection.sendall(b"\x15\x03\x03\x00\x02\x02\x50")
+
+
+def hang_up_at_once(connection):
+    pass
+
+
 async def test_no_failure_repeats_a_post_or_changes_a_body(
     connect, adapter, certificates, dead_url
 ):
     rng = random.Random(adapter)
-    client = connect(ca=certificates[1], policy=quick(attempts=4, breaker=None, budget=None))
+    client = connect(ca=certificates[1], policy=quick(attempts=5, breaker=None, budget=None))
     close = {"Connection": "close"}  # so that the next attempt meets the next greeting
+    unsent = [hang_up_at_once, hang_up_in_the_handshake, alert_in_the_handshake]
     handled = [
         RESET,
         Reply(503, close),
+        Reply(503, close | {"Retry-After": "0"}),
+        Reply(408, close),
         Reply(then="cut"),
         Reply(then="cut", chunked=True),
         Reply(then="damage"),
         Reply(303, {"Location": dead_url} | close),
+        Reply(307, {"Location": dead_url} | close),
     ]
     cases = [(body, method) for body in bodies(client, adapter) for method in ("POST", "PUT")]
     with Server(certificates[0]) as server:
-        for make_body, method in cases:
-            # Each attempt fails before it is sent, is refused, or fails once it was handled.
-            steps = [Reply(429, close)] * rng.randrange(2) + rng.sample(handled, 2)
-            server.greetings[:] = [hang_up_in_the_handshake] * rng.randrange(2)
+        for make_body, method in cases * 2:
+            # An attempt fails before it is sent, is refused, is cut halfway or fails afterwards.
+            refusals, server.cut_uploads = rng.randrange(2), int(rng.random() < 0.25)
+            steps = [Reply(429, close)] * refusals + rng.sample(handled, 2)
+            is_cut = bool(server.cut_uploads)
+            server.greetings[:] = rng.sample(unsent, rng.randrange(3))
             server.seen.clear()
-            with contextlib.suppress(client.errors, ssl.SSLError):  # async httpx lets it through
+            # Async httpx lets an SSLError through, and a 307 wants a body that has been read.
+            with contextlib.suppress(client.errors, ssl.SSLError, *STREAM_ERRORS):
                 await client.fetch(server.script(*steps, Reply(200, close)), method, **make_body())
             arrived = [seen.body for seen in server.seen]
-            assert arrived, "an attempt that was never sent is always repeated"
-            assert len(set(arrived)) == 1
-            assert arrived[0] == PAYLOAD or b"\r\n\r\n" + PAYLOAD + b"\r\n--" in arrived[0]
+            assert not server.cut_uploads
+            assert arrived or is_cut, "an attempt that was never sent is always repeated"
+            assert len(set(arrived)) <= 1
+            for body in arrived:
+                assert body == PAYLOAD or b"\r\n\r\n" + PAYLOAD + b"\r\n--" in body
             if method == "POST":
-                assert len(arrived) <= 1 + (len(steps) == 3)
+                assert len(arrived) <= (0 if is_cut else 1 + refusals)

@@ -7,7 +7,6 @@ import gzip
 import pickle
 import socket
 
-import aiohttp
 import anyio
 import pytest
 
@@ -17,7 +16,7 @@ from bide.http._exchange import READ_AHEAD
 from bide.http.requests import Session
 
 from .drivers import ALL, ASYNC, BLOCKING, EACH_KIND, HTTPX, quick, until
-from .server import RESET, STALL, Reply
+from .server import STALL, Reply
 
 OPEN = Reply(then="stall", chunked=True)
 # The clients warn of their own sockets and generators, with or without bide.
@@ -31,7 +30,7 @@ def bulkhead():
 
 @pytest.fixture
 def breaker():
-    return bide.CircuitBreaker()
+    return bide.CircuitBreaker(consecutive=10)  # which hears of a stream only when it ends
 
 
 @pytest.fixture
@@ -86,7 +85,8 @@ ENDLESS = [
 
 @pytest.mark.parametrize("adapter", EACH_KIND)
 @pytest.mark.parametrize("endless", ENDLESS, ids=["heartbeats", "sized", "silent"])
-async def test_an_error_whose_body_stays_open_is_retried(connect, server, endless):
+async def test_an_error_whose_body_stays_open_is_retried(connect, server, endless, monkeypatch):
+    monkeypatch.setattr("bide.http._exchange.READ_AHEAD_FOR", 0.02)
     client = connect(connections=1)
     response = await client.open(server.script(endless, 200), timeout=None)
     assert await client.read(response) == b"hello!"
@@ -103,6 +103,15 @@ async def test_an_error_that_is_not_retried_is_returned_open(connect, server, me
     await client.close(response)
     del chunks
     gc.collect()
+
+
+@pytest.mark.parametrize("adapter", EACH_KIND)
+async def test_an_error_whose_json_never_comes_is_judged_without_it(connect, server, monkeypatch):
+    monkeypatch.setattr("bide.http._exchange._PEEK_FOR", 0.02)
+    silent = Reply(429, {"Content-Type": "application/json"}, then="stall", chunked=True)
+    client = connect(connections=1)
+    response = await client.open(server.script(silent, 200), timeout=None)
+    assert await client.read(response) == b"hello!"
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -293,82 +302,6 @@ async def test_try_again_from_a_hook_cannot_send_an_empty_body(connect, server):
     with pytest.raises(TypeError, match="read once"):
         await client.fetch(server.url, "PUT", body=iter([b"x"]))
     assert len(server.seen) == 1
-
-
-@pytest.mark.parametrize("adapter", ["aiohttp"])
-class TestAiohttp:
-    async def test_stream_false_retries_a_chunked_body(self, connect, server):
-        url = server.script(Reply(then="cut", chunked=True), 200)
-        assert (await connect(stream=False).fetch(url)).attempts == 2
-
-    @pytest.mark.parametrize("gzipped", [False, True])
-    async def test_a_body_that_is_read_whole_is_retried(self, connect, server, gzipped):
-        def version(number, then):
-            body, headers = b'{"version": %d}' % number, {"Version": number}
-            headers["Content-Type"] = "application/json"
-            if gzipped:
-                return Reply(200, headers | {"Content-Encoding": "gzip"}, gzip.compress(body), then)
-            return Reply(200, headers, body, then, chunked=True)
-
-        client = connect(connections=1)
-        url = server.script(version(1, "cut"), 503, version(2, "finish"))
-        async with client.client.get(url) as response:
-            assert await response.json() == {"version": 2}
-            assert (response.headers["Version"], bide.http.attempts(response)) == ("2", 3)
-        with pytest.raises(aiohttp.ClientPayloadError):
-            await client.fetch(server.script(version(1, "cut")))
-        assert len(server.seen) == 3 + 3
-
-    @pytest.mark.parametrize("method", ["GET", "POST"])
-    async def test_but_not_for_a_post_or_another_status(self, connect, server, method):
-        url = server.script(Reply(then="cut", chunked=True), 404 if method == "GET" else 200)
-        with pytest.raises(aiohttp.ClientPayloadError):
-            await connect().fetch(url, method)
-
-    async def test_nor_once_it_has_been_closed(self, connect, server):
-        async with connect().client.get(server.script(OPEN, 200)) as response:
-            pass
-        with pytest.raises(aiohttp.ClientConnectionError):
-            await response.read()
-        assert len(server.seen) == 1
-
-    async def test_nor_once_a_part_has_been_read(self, connect, server):
-        response = await connect().open(server.script(OPEN, 200))
-        assert await response.content.readexactly(1) == b"h"
-        server.connections[0].shutdown(socket.SHUT_RDWR)
-        with pytest.raises(aiohttp.ClientPayloadError):
-            await response.read()
-
-    async def test_the_total_timeout_covers_a_body_that_is_retried(self, connect, server):
-        url = server.script(Reply(then="cut", chunked=True), OPEN)
-        with pytest.raises(TimeoutError):
-            await connect().fetch(url, timeout=aiohttp.ClientTimeout(0.1))
-
-    async def test_stream_true_returns_at_the_headers(self, connect, server):
-        response = await connect(stream=True).open(server.script(Reply(then="stall")))
-        assert await response.content.readexactly(3) == b"hel"
-        response.close()
-
-    async def test_a_body_read_ahead_can_still_be_streamed(self, connect, server):
-        response = await connect().open(server.script(Reply(body=b"line\n" * 200_000)))
-        assert response.connection is None
-        assert await response.content.readline() == b"line\n"
-        assert len(await response.content.read()) == 999_995
-
-    async def test_the_session_does_not_send_the_rest_of_a_generator(self, connect, server):
-        async def endless():
-            while True:
-                yield b"x"
-                await anyio.sleep(0.001)
-
-        with pytest.raises(aiohttp.ClientError):
-            await connect().fetch(server.script(RESET) + "/unread", "PUT", body=endless())
-        assert len(server.seen) == 1
-
-    async def test_the_total_timeout_ends_the_attempts(self, connect, server, events):
-        with pytest.raises(TimeoutError):
-            await connect().fetch(server.script(STALL), timeout=aiohttp.ClientTimeout(0.05))
-        assert not any(isinstance(event, bide.events.RetryScheduled) for event in events)
 
 
 def test_a_session_can_be_copied_and_pickled(server):

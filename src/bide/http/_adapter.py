@@ -3,8 +3,6 @@
 The methods that do I/O are coroutines for the blocking clients too, where they never suspend.
 """
 
-import math
-import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -23,7 +21,9 @@ _CREDENTIALS = ("Authorization", "X-API-Key", "API-Key", "Private-Token", "X-Goo
 
 
 class Reader(Protocol):
-    """The body of one response, as it arrives."""
+    """The body of one response, as it arrives. A blocking one caps its timeout for each read."""
+
+    is_blocking: bool
 
     async def read(self) -> bytes | None:
         """Return what has arrived, or None at the end. It raises the client's own errors."""
@@ -36,6 +36,7 @@ class Adapter:
 
     # For a request that follows a redirect, the origin to go to. A pool must not choose another.
     redirected_to: Address | None = None
+    may_stream = True  # whether the response may be returned with its body open
 
     def __init__(self, settings: Settings, request: Any, rewinds: Rewinds) -> None:
         self.settings = settings
@@ -78,10 +79,10 @@ class Adapter:
         """Whether a body that can be read once is whole, after an attempt that sent nothing."""
         return True
 
-    async def send(self, request: Any, time_left: float | None) -> Any:
+    async def send(self, request: Any, is_capped: bool) -> Any:
         """Send the request or a copy, and return the response.
 
-        A blocking client caps its own timeouts with `time_left`, until the response is returned.
+        If `is_capped`, a blocking client caps its own timeouts until the response is returned.
         """
         raise NotImplementedError
 
@@ -143,14 +144,10 @@ class Adapter:
 
     def wants_whole(self, response: Any) -> bool:
         """Whether the body is to be read inside the attempt."""
-        raise NotImplementedError
+        return not self.may_stream
 
-    def reader(self, response: Any, *, decode: bool = False, limit: float | None = None) -> Reader:
-        """Take over an open response's body.
-
-        In a blocking client, a `limit` makes reads return as soon as they have anything, and fail
-        once that many seconds have passed.
-        """
+    def reader(self, response: Any, *, decode: bool = False) -> Reader:
+        """Take over an open response's body."""
         raise NotImplementedError
 
     def set_body(self, response: Any, body: bytes) -> None:
@@ -170,25 +167,6 @@ class Adapter:
 
     async def close(self, response: Any) -> None:
         response.close()
-
-
-class Expiry:
-    """Caps a blocking client's own timeouts, since nothing else can interrupt it."""
-
-    def __init__(self, seconds: float) -> None:
-        self._at = time.monotonic() + seconds
-
-    def has_passed(self) -> bool:
-        return time.monotonic() >= self._at
-
-    def cap(self, timeout: float | None) -> float | None:
-        if self._at == math.inf:
-            return timeout
-        left = max(self._at - time.monotonic(), 0.001)  # a socket takes 0 to mean non-blocking
-        return left if timeout is None else min(timeout, left)
-
-    def lift(self) -> None:
-        self._at = math.inf
 
 
 def is_same_request(one: Any, other: Any) -> bool:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable
 
 from ._adapter import Reader, Release
+from ._time import read_in_time
 
 
 class Body:
@@ -14,7 +15,7 @@ class Body:
         self.chunks: deque[bytes] = deque()  # received, and not yet read
         self._reader: Reader | None = reader
         self._release = release
-        self._error: Exception | None = None  # raised once the chunks have been read
+        self.error: Exception | None = None  # raised once the chunks have been read
 
     @property
     def is_open(self) -> bool:
@@ -23,8 +24,8 @@ class Body:
     async def read(self) -> bytes | None:
         """Return the next chunk, which is never empty, or None at the end."""
         while not self.chunks:
-            if self._error is not None:
-                raise self._error
+            if self.error is not None:
+                raise self.error
             if self._reader is None:
                 return None
             await self._advance(self._reader)
@@ -47,7 +48,7 @@ class Body:
 
     async def _receive(self, reader: Reader) -> bool:
         """Add to `chunks`, and return whether more may follow."""
-        chunk = await reader.read()
+        chunk = await read_in_time(reader)
         if chunk:
             self.chunks.append(chunk)
         return chunk is not None
@@ -55,7 +56,7 @@ class Body:
     async def close(self, error: BaseException | None = None) -> None:
         """Stop receiving. An `Exception` is what the reader gets after the chunks."""
         if isinstance(error, Exception):
-            self._error = error
+            self.error = error
         if pending := await self.start_closing(error):
             await pending
 

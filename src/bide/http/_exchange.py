@@ -1,7 +1,6 @@
 """One HTTP call under a policy: what each attempt sends, and when there may be another."""
 
 import contextlib
-import math
 import zlib
 from collections.abc import Awaitable, Iterator
 from contextvars import ContextVar
@@ -9,13 +8,14 @@ from typing import Any
 
 import anyio
 
-from .._errors import MisuseError, TryAgain
+from .._errors import MisuseError, TotalTimeoutError, TryAgain
 from .._match import matches
 from .._run.admission import Admission
 from .._run.attempt import Attempt
 from .._run.perform import perform
 from .._runtime import run_blocking
-from .._timing.hints import headers_of, retry_after, status_of
+from .._runtime.context import deadline, time_left
+from .._timing.hints import headers_of, retry_after, settle, status_of
 from .._timing.replies import BODY_START
 from .._timing.services import BODIES
 from . import _cookies
@@ -31,6 +31,8 @@ IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELET
 # The most of a streamed body that is read before its reader asks for it, in bytes and in seconds.
 READ_AHEAD = 4 * 2**20
 READ_AHEAD_FOR = 0.25
+# How long a streamed error that cannot be judged without its body may be silent.
+_PEEK_FOR = 2.0
 _DROPPED = "bide dropped the body of this error response, which was too long to wait for"
 
 _declared_idempotent = ContextVar("bide.http.idempotent", default=False)
@@ -58,7 +60,9 @@ class _StillRunning(TryAgain):
 class Exchange(Errors):
     """A subclass says what an attempt does, and what becomes of a stream."""
 
-    may_outlast = True
+    is_capped = (
+        False  # whether the client's own timeouts are; an async attempt is cancelled instead
+    )
 
     _is_unsent = False  # these three describe the latest attempt
     _is_refused = False
@@ -72,6 +76,8 @@ class Exchange(Errors):
     def __init__(self, adapter: Adapter, earlier: "Exchange | None" = None) -> None:
         """`earlier` is the call whose stream was cut, if this one is to make up for that."""
         self.adapter = self.route = adapter
+        self.may_outlast = adapter.may_stream
+        self.has_deadline = time_left() is not None
         if earlier is None:
             moved = adapter.redirected_to
             self.plan, self.is_pooled = adapter.settings.plan_for(
@@ -91,11 +97,12 @@ class Exchange(Errors):
 
     async def run(self, after: Exception | None = None) -> Any:
         adapter, plan = self.adapter, self.plan
+        is_async = not adapter.settings.is_blocking
+        self.is_capped = not is_async and (self.has_deadline or plan.is_timed)
         if plan.until is not None or plan.hedge is not None:
             self.may_poll &= adapter.rewinds is not None and self.is_idempotent()
             self.may_hedge = self.may_poll and not adapter.rewinds  # copies could not share a file
         try:
-            is_async = not adapter.settings.is_blocking
             response = await perform(plan, self, is_async=is_async, after=after)
         except Exception as error:
             adapter.finished(None, error)
@@ -108,10 +115,6 @@ class Exchange(Errors):
         self.returned(response)
         return response
 
-    def time_left(self, attempt: Attempt) -> float | None:
-        """The cap on the client's own timeouts. An async attempt is cancelled instead."""
-        return attempt.time_left if self.adapter.settings.is_blocking else None
-
     def progress(self, attempt: Attempt) -> None:
         self._has_advanced = True
         attempt.progress()
@@ -120,9 +123,9 @@ class Exchange(Errors):
 
     async def send(self, attempt: Attempt, headers: dict[str, str] | None = None) -> Any:
         """Send the request once, with any extra `headers`, and return at the response's headers."""
-        adapter, time_left = self.adapter, self.time_left(attempt)
+        adapter = self.adapter
         target = address_of(attempt.target) if self.is_pooled else adapter.redirected_to
-        is_as_given = not adapter.tries and target is None and time_left is None
+        is_as_given = not adapter.tries and target is None and not self.is_capped
         if is_as_given and adapter.rewinds is not None:
             request = adapter.request
         else:
@@ -131,7 +134,7 @@ class Exchange(Errors):
         self._unresolved += 1
         self._is_unsent = self._is_refused = self._has_advanced = False
         try:
-            response = await adapter.send(request, time_left)
+            response = await adapter.send(request, self.is_capped)
         except TryAgain as error:  # from a user's hook; the policy would not ask `may_repeat`
             if adapter.rewinds is None:
                 raise MisuseError("TryAgain cannot resend a body that can be read once") from error
@@ -141,6 +144,7 @@ class Exchange(Errors):
                 self._is_unsent = True
                 self._unresolved -= 1
             elif adapter.is_answer_in(request, error):
+                attempt.observe(headers_of(error))
                 self._is_refused = status_of(error) == 429
                 self._failure = getattr(error, "response", None)
             raise
@@ -171,7 +175,7 @@ class Exchange(Errors):
 
     # Error statuses.
 
-    async def peek(self, attempt: Attempt, response: Any) -> Any:
+    async def peek(self, response: Any) -> Any:
         """Read ahead in a streamed error whose meaning only its JSON can tell."""
         adapter = self.adapter
         if (
@@ -179,17 +183,11 @@ class Exchange(Errors):
             and adapter.is_unread(response)
             and "json" in response.headers.get("Content-Type", "")
         ):
-            time_left = self.time_left(attempt)
-            body = Body(
-                adapter.reader(response, limit=math.inf if time_left is None else time_left)
-            )
-            adapter.attach(response, body)
             try:
-                await body.read_ahead(READ_AHEAD, READ_AHEAD_FOR)
+                body = await self._read_ahead(response, _PEEK_FOR)
             except BaseException:
                 await self.discard(response)
                 raise
-            self._is_endless |= body.is_open
             start = b"".join(body.chunks)[:BODY_START]
             with contextlib.suppress(zlib.error):  # it is not compressed, or has been decoded
                 start = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(start, BODY_START)
@@ -204,6 +202,7 @@ class Exchange(Errors):
         error = adapter.status_error(response)
         if (start := getattr(response, "bide_body_start", None)) is not None:
             vars(error)["body"] = start
+        settle(error)
         has_key = "Idempotency-Key" in adapter.request.headers
         if status == 409 and self._unresolved and has_key and adapter.rewinds is not None:
             error = _StillRunning(retry_after(response))
@@ -224,15 +223,20 @@ class Exchange(Errors):
         adapter, response = self.adapter, self._failure
         if response is None or not adapter.is_open(response) or adapter.shares_connection(response):
             return
-        body = Body(adapter.reader(response, limit=READ_AHEAD_FOR))
-        adapter.attach(response, body)
-        if not self._is_endless:
-            is_blocking = adapter.settings.is_blocking
-            with contextlib.nullcontext() if is_blocking else anyio.move_on_after(READ_AHEAD_FOR):
-                await body.read_ahead(READ_AHEAD, READ_AHEAD_FOR)
+        body = await self._read_ahead(response, 0 if self._is_endless else READ_AHEAD_FOR)
         if body.is_open:
-            self._is_endless = True
             await body.close(adapter.read_error(_DROPPED))
+
+    async def _read_ahead(self, response: Any, patience: float) -> Body:
+        with deadline(patience):
+            body = Body(self.adapter.reader(response))
+            self.adapter.attach(response, body)
+            await body.read_ahead(READ_AHEAD, READ_AHEAD_FOR)
+        is_late = isinstance(body.error, TotalTimeoutError)
+        if is_late:
+            body.error = self.adapter.read_error(_DROPPED)
+        self._is_endless |= is_late or body.is_open
+        return body
 
     # The rules.
 
@@ -259,7 +263,7 @@ class Exchange(Errors):
         return super().is_local(error) or self.adapter.is_local(error)
 
     def is_timeout(self, error: Exception) -> bool:
-        return self.adapter.settings.is_blocking and is_timeout(error)
+        return self.is_capped and is_timeout(error)
 
     # Results.
 
@@ -268,6 +272,8 @@ class Exchange(Errors):
 
     def keep(self, result: Any, admission: Admission) -> None:
         def release(error: BaseException | None) -> Awaitable[None] | None:
+            if isinstance(error, TotalTimeoutError):
+                error = GeneratorExit()  # as if cancelled: its reader's hurry is nobody's failure
             ending = admission.end(error)
             return ending if admission.lineup.is_remote else run_blocking(ending)
 

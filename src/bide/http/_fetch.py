@@ -1,14 +1,16 @@
 """Getting a response's body: whole inside the attempt, or as a stream that outlives the call."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import GAVE_UP, find_notes
+from .._errors import GAVE_UP, TotalTimeoutError, find_notes
 from .._run.attempt import Attempt
 from ._adapter import Adapter, Reader, Release
 from ._body import Body
 from ._download import Download
 from ._exchange import Exchange
+from ._time import read_in_time
 
 _WRONG_RANGE = "the server did not send the rest of the body that was cut"
 _SHORT_RANGE = "the server sent only a part of the range"
@@ -46,7 +48,7 @@ class Fetch(Exchange):
                 raise adapter.read_error(_WRONG_RANGE)
         if adapter.is_open(response) and adapter.wants_whole(response):
             await self._read_whole(attempt, response, [], response, None)
-        return await self.peek(attempt, response)
+        return await self.peek(response)
 
     async def _read_whole(
         self,
@@ -58,17 +60,17 @@ class Fetch(Exchange):
     ) -> Any:
         """Add the body of `response` to `chunks`, and give them all to the `first` response."""
         adapter = self.adapter
-        reader = adapter.reader(response, decode=True, limit=self.time_left(attempt))
+        reader = adapter.reader(response, decode=True)
+        read = functools.partial(read_in_time, reader) if self.is_capped else reader.read
         try:
-            while (chunk := await reader.read()) is not None:
+            while (chunk := await read()) is not None:
                 chunks.append(chunk)
             if download is not None and sum(map(len, chunks)) != download.size:
                 raise adapter.read_error(_SHORT_RANGE)
-        except BaseException as error:
+        except BaseException:
             await self.shielded(reader.close())
             await self.discard(response)
-            download = download or self._download_in(response)
-            if download is not None and isinstance(error, Exception):
+            if download := download or self._download_in(response):
                 self._keep_part(attempt, first, download, chunks)
             raise
         adapter.set_body(first, b"".join(chunks))
@@ -93,7 +95,7 @@ class Fetch(Exchange):
         adapter = self.adapter
         if download := self._download_in(response):
             adapter.attach(response, _ResumedBody(adapter, response, release, download, self))
-        elif not adapter.watch(response, release):
+        elif self.has_deadline or not adapter.watch(response, release):
             adapter.attach(response, Body(adapter.reader(response), release))
 
     def returned(self, response: Any) -> None:
@@ -103,7 +105,7 @@ class Fetch(Exchange):
             status = adapter.status(response)
 
             async def restart(cut: Exception) -> Any:
-                if find_notes(cut, GAVE_UP):
+                if isinstance(cut, TotalTimeoutError) or find_notes(cut, GAVE_UP):
                     raise cut
                 again = await Fetch(adapter, self).run(after=cut)
                 if adapter.status(again) != status:  # the caller has acted on the status
@@ -129,7 +131,7 @@ class _ResumedBody(Body):
 
     async def receive_from(self, reader: Reader) -> bool:
         """Add to `chunks`, and return whether more may follow."""
-        if chunk := await reader.read():
+        if chunk := await read_in_time(reader):
             self.received += len(chunk)
             self.chunks.append(chunk)
         elif chunk is None and self.download.size not in (None, self.received):
@@ -141,7 +143,8 @@ class _ResumedBody(Body):
             try:
                 return await self.receive_from(reader)
             except Exception as cut:
-                if not self.is_open:  # another task or thread has closed it
+                # Another task or thread may have closed it.
+                if not self.is_open or isinstance(cut, TotalTimeoutError):
                     raise
                 if self.received == self.download.size:
                     return False
@@ -179,7 +182,7 @@ class _Resumption(Exchange):
         response = await self.send(attempt, body.download.headers_after(body.received))
         download = body.download.continued_by(adapter.status(response), response, body.received)
         if download is None:
-            return await self.peek(attempt, response)
+            return await self.peek(response)
         body.download = download
         reader = adapter.reader(response)
         try:

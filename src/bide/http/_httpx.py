@@ -4,157 +4,19 @@ They override `send`. A transport would be bypassed by proxies and mounts, would
 ignore `verify` and `limits`, and would return before the body is read.
 """
 
-import functools
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from types import AsyncGeneratorType
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._runtime import run_blocking
-from ._adapter import Adapter, Expiry, Rewinds, is_first_sending, is_seekable, rewinds_for
+from ._adapter import Adapter, Rewinds, is_first_sending, is_seekable, rewinds_for
 from ._body import Body
 from ._faults import Fault, fault_of, frames_of, wrapped
 from ._fetch import Fetch
+from ._httpx_io import AsyncReader, BlockingReader, BodyStream, OneShotStream, Timeouts
 from ._origins import Address
 from ._settings import Idempotent, Policies, Pools, Settings
 
 _BODY = "bide.body"  # a request extension: the stream, and the arguments that it was made from
-
-
-class _Stream:
-    """Stands in for a stream, and forwards the rest: httpx2 keeps `elapsed` there."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_stream"), name)
-
-    @classmethod
-    def around(cls, library: Any, stream: Any) -> Any:
-        kinds = (library.SyncByteStream, library.AsyncByteStream)
-        bases: list[Any] = [cls, *(kind for kind in kinds if isinstance(stream, kind))]
-        return _subclass(*bases)(stream)
-
-
-@functools.cache
-def _subclass(*bases: type) -> Any:
-    return type(bases[0].__name__, bases, {})
-
-
-class _OneShotStream(_Stream):
-    """A request's body that can be read once."""
-
-    is_touched = False
-
-    def __iter__(self) -> Iterator[bytes]:
-        self.is_touched = True
-        chunks: Iterator[bytes] = iter(self._stream)
-        return chunks
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self.is_touched = True
-        chunks: AsyncIterator[bytes] = aiter(self._stream)
-        return chunks
-
-
-class _BodyStream(_Stream):
-    body: Body
-
-    def __iter__(self) -> Iterator[bytes]:
-        while chunk := run_blocking(self._read()):
-            yield chunk
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def __anext__(self) -> bytes:
-        if chunk := await self._read():
-            return chunk
-        raise StopAsyncIteration
-
-    async def _read(self) -> bytes | None:
-        try:
-            return await self.body.read()
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            await self.body.close(error)
-            raise
-
-    def close(self) -> None:
-        run_blocking(self.body.close())
-
-    async def aclose(self) -> None:
-        await self.body.close()
-
-
-class _Timeouts(Mapping[str, float | None]):
-    """httpcore looks up a timeout as each step begins, so each gets the time that is left then."""
-
-    def __init__(self, own: Mapping[str, float | None], expiry: Expiry) -> None:
-        self._own = own
-        self._expiry = expiry
-
-    def __getitem__(self, step: str) -> float | None:
-        return self._expiry.cap(self._own.get(step))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(("connect", "read", "write", "pool"))
-
-    def __len__(self) -> int:
-        return 4
-
-
-class _AsyncReader:
-    def __init__(self, library: Any, response: Any, decode: bool) -> None:
-        self._library = library
-        self._request = response.request
-        self._chunks = response.aiter_bytes() if decode else aiter(response.stream)
-        self._close = response.aclose if decode else response.stream.aclose
-
-    async def read(self) -> bytes | None:
-        try:
-            return await anext(self._chunks, None)
-        except self._library.RequestError as error:
-            error.request = self._request
-            raise
-
-    async def close(self) -> None:
-        try:
-            if isinstance(self._chunks, AsyncGeneratorType) and not self._chunks.ag_running:
-                await self._chunks.aclose()
-        finally:
-            await self._close()
-
-
-class _BlockingReader:
-    def __init__(self, library: Any, response: Any, decode: bool, limit: float | None) -> None:
-        self._library = library
-        self._request = response.request
-        self._chunks: Iterator[bytes] = response.iter_bytes() if decode else iter(response.stream)
-        self._close = response.close if decode else response.stream.close
-        self._expiry = None if limit is None else Expiry(limit)
-
-    async def read(self) -> bytes | None:
-        try:
-            return next(self._chunks, None) if self._expiry is None else self._read(self._expiry)
-        except self._library.RequestError as error:
-            error.request = self._request
-            raise
-
-    def _read(self, expiry: Expiry) -> bytes | None:
-        if expiry.has_passed():
-            raise self._library.ReadTimeout("no time is left")
-        extensions = self._request.extensions  # httpcore has the same dictionary
-        own = extensions.get("timeout", {})
-        extensions["timeout"] = _Timeouts(own, expiry)
-        try:
-            return next(self._chunks, None)
-        finally:
-            extensions["timeout"] = own
-
-    async def close(self) -> None:
-        self._close()
 
 
 def _rewinds(library: Any, request: Any) -> Rewinds:
@@ -188,10 +50,10 @@ class _Adapter(Adapter):
         self._client = client
         self._library = library
         self._send = send
-        self._is_streamed: bool = options.pop("stream", False)
+        self.may_stream = options.pop("stream", False)
         self._options = options
         if self.rewinds is None:
-            self._unsent["stream"] = _OneShotStream.around(library, request.stream)
+            self._unsent["stream"] = OneShotStream.around(library, request.stream)
 
     def address(self) -> Address:
         url = self._unsent["url"]
@@ -227,18 +89,16 @@ class _Adapter(Adapter):
     def is_body_untouched(self) -> bool:
         return not self._unsent["stream"].is_touched
 
-    async def send(self, request: Any, time_left: float | None) -> Any:
-        expiry = None
-        if time_left is not None:
-            expiry = Expiry(time_left)
+    async def send(self, request: Any, is_capped: bool) -> Any:
+        if is_capped:
             own = request.extensions.get("timeout") or self._client.timeout.as_dict()
-            request.extensions["timeout"] = _Timeouts(own, expiry)
+            timeouts = request.extensions["timeout"] = Timeouts(own)
         try:
             sent = self._send(request, stream=True, **self._options)
             return sent if self.settings.is_blocking else await sent
         finally:
-            if expiry is not None:
-                expiry.lift()
+            if is_capped:
+                timeouts.is_capped = False
             if self.rewinds is None and type(request.stream) is self._library.ByteStream:
                 self._unsent["stream"], self.rewinds = request.stream, []  # auth has read it in
 
@@ -289,16 +149,12 @@ class _Adapter(Adapter):
     def shares_connection(self, response: Any) -> bool:
         return bool(response.http_version == "HTTP/2")
 
-    def wants_whole(self, response: Any) -> bool:
-        return not self._is_streamed
-
-    def reader(self, response: Any, *, decode: bool = False, limit: float | None = None) -> Any:
-        if self.settings.is_blocking:
-            return _BlockingReader(self._library, response, decode, limit)
-        return _AsyncReader(self._library, response, decode)
+    def reader(self, response: Any, *, decode: bool = False) -> Any:
+        kind = BlockingReader if self.settings.is_blocking else AsyncReader
+        return kind(self._library, response, decode)
 
     def attach(self, response: Any, body: Body) -> None:
-        response.stream = _BodyStream.around(self._library, response.stream)
+        response.stream = BodyStream.around(self._library, response.stream)
         response.stream.body = body
 
     async def close(self, response: Any) -> None:

@@ -25,10 +25,10 @@ class Errors(Operation):
 
 
 class _Made(Errors):
-    """Remembers, through `replace`, which guards of a policy the user did not ask for."""
+    """Remembers, through `replace`, the limiter that the user did not ask for."""
 
-    def __init__(self, guards: dict[str, object]) -> None:
-        self.guards = guards
+    def __init__(self, limiter: object) -> None:
+        self.limiter = limiter
 
 
 def policy(**overrides: Any) -> Policy:
@@ -39,21 +39,19 @@ def policy(**overrides: Any) -> Policy:
             names the guards too.
     """
     on = overrides.pop("on", transient)
-    unasked = [kind for kind in ("breaker", "limiter") if kind not in overrides]
-    if overrides.get("pool") is None and "breaker" in unasked:
+    if "breaker" not in overrides:
         # A status that the user adds to `on`, such as 404, is no outage.
         overrides["breaker"] = CircuitBreaker(overrides.get("name"), on=outage)
     made = defaults.policy(on=transient, throttled=throttled, **overrides).replace(on=on)
-    inner_of(made).operation = _Made({kind: getattr(made, kind) for kind in unasked})
+    inner_of(made).operation = _Made(None if "limiter" in overrides else made.limiter)
     return made
 
 
 def with_pool(policy: Policy, pool: Pool) -> Policy:
-    """Add a pool, whose targets' own health and limiters take the place of the default guards."""
-    operation = inner_of(policy).operation
-    unasked = operation.guards if isinstance(operation, _Made) else {}
-    removed = {kind: None for kind, guard in unasked.items() if getattr(policy, kind) is guard}
-    return policy.replace(pool=pool, **removed)
+    """Add a pool, whose targets' own limiters take the place of the default one."""
+    made = inner_of(policy).operation
+    is_default = isinstance(made, _Made) and made.limiter is policy.limiter
+    return policy.replace(pool=pool, limiter=None if is_default else policy.limiter)
 
 
 @contextlib.contextmanager

@@ -86,6 +86,8 @@ def _in_background(pending: Awaitable[None] | None) -> None:
 
 
 class _Reader:
+    is_blocking = False
+
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._content = response.content
         self._response = response
@@ -212,7 +214,7 @@ class _Adapter(Adapter):
         cookies = request.session.cookie_jar.filter_cookies(request.url)
         return "; ".join(f"{name}={morsel.coded_value}" for name, morsel in cookies.items())
 
-    async def send(self, request: Any, time_left: float | None) -> Any:
+    async def send(self, request: Any, is_capped: bool) -> Any:
         if self.rewinds and self._sent is not request:
             await self._sent.close()  # the task that was writing the file must have stopped
         self._sent = request
@@ -290,7 +292,7 @@ class _Adapter(Adapter):
         is_plain = response.status < 400 and "Content-Encoding" not in response.headers
         return is_plain and length is not None and length <= READ_AHEAD
 
-    def reader(self, response: Any, *, decode: bool = False, limit: float | None = None) -> Any:
+    def reader(self, response: Any, *, decode: bool = False) -> Any:
         return _Reader(response)
 
     def set_body(self, response: Any, body: bytes) -> None:

@@ -15,17 +15,19 @@ import requests
 import urllib3
 
 from .._runtime import run_blocking
-from ._adapter import Adapter, Expiry, Release, rewinds_for
+from .._runtime.context import time_left
+from ._adapter import Adapter, Release, rewinds_for
 from ._body import Body
 from ._faults import frames_of, wrapped
 from ._fetch import Fetch
 from ._origins import Address, origin_of
 from ._requests_auth import Signer
 from ._settings import Idempotent, Policies, Pools, Settings
+from ._time import capped
 
 __all__ = ["Session"]
 
-_BLOCK = 2**14  # bytes
+_BLOCK = 2**16  # bytes
 # `raw.connection.sock` is None if the server has said that it will close the connection.
 _socket_of = operator.attrgetter("_fp.fp.raw._sock")
 
@@ -105,25 +107,23 @@ def _set_timeout(raw: Any, timeout: float | None) -> None:
 
 
 class _Reader:
-    def __init__(self, raw: Any, decode: bool, timeout: float | None, limit: float | None) -> None:
+    is_blocking = True
+
+    def __init__(self, raw: Any, decode: bool, timeout: float | None) -> None:
         self._raw = raw
-        self._timeout = timeout
-        self._expiry = None if limit is None else Expiry(limit)
+        self._timeout = self._capped = timeout
         # While it decodes, urllib3 holds back a short block, which a cut would then lose.
         decode = decode and "Content-Encoding" in raw.headers
         self._chunks: Iterator[bytes]
-        if limit is None:
-            self._chunks = raw.stream(_BLOCK, decode_content=decode)
-        elif hasattr(raw, "read1"):
+        if hasattr(raw, "read1"):
             self._chunks = iter(lambda: raw.read1(_BLOCK, decode_content=decode) or None, None)
         else:  # before urllib3 2.2, a read waits for a whole block
-            self._chunks = raw.stream(128, decode_content=decode)
+            self._chunks = raw.stream(2**14 if time_left() is None else 128, decode_content=decode)
 
     async def read(self) -> bytes | None:
-        if self._expiry is not None:
-            if self._expiry.has_passed():
-                raise requests.ReadTimeout("no time is left")
-            _set_timeout(self._raw, self._expiry.cap(self._timeout))
+        if (timeout := capped(self._timeout)) != self._capped:
+            self._capped = timeout
+            _set_timeout(self._raw, timeout)
         try:
             return next(self._chunks, None)
         except urllib3.exceptions.HTTPError as error:
@@ -178,8 +178,9 @@ class _Raw(urllib3.HTTPResponse):
 
     def __init__(self, raw: Any, body: Body, method: str) -> None:
         self.body = body
+        self._file = _BodyFile(body)
         super().__init__(
-            _BodyFile(body),  # type: ignore[arg-type]
+            self._file,  # type: ignore[arg-type]
             raw.headers,
             raw.status,
             raw.version,
@@ -190,7 +191,16 @@ class _Raw(urllib3.HTTPResponse):
         )
 
     def stream(self, amt: int | None = 2**16, decode_content: bool | None = None) -> Any:
-        return super().stream(amt or 2**16, decode_content)  # None would read it all at once
+        """A chunked body is handed on as it arrives, as urllib3 does from a socket."""
+        if self.chunked or amt is None:
+            if hasattr(self, "read1"):
+                return iter(lambda: self.read1(amt or _BLOCK, decode_content) or None, None)
+            vars(self._file)["read"] = self._file.read1  # before urllib3 2.2
+        return super().stream(amt or _BLOCK, decode_content)
+
+    def _error_catcher(self) -> Any:
+        """The body's errors are urllib3's already, but for that of a deadline."""
+        return contextlib.nullcontext()
 
     def __del__(self) -> None:
         """Do not close it: the collector must not call a shared guard's server."""
@@ -210,6 +220,7 @@ class _Adapter(Adapter):
         self._session = session
         self._send = send
         self._options = options
+        self.may_stream = options["stream"]
         if hasattr(request, "bide_is_redirect"):
             self.redirected_to = self.address()
 
@@ -245,28 +256,28 @@ class _Adapter(Adapter):
             return connect, read
         return timeout if isinstance(timeout, tuple) else (timeout, timeout)
 
-    async def send(self, request: Any, time_left: float | None) -> Any:
+    async def send(self, request: Any, is_capped: bool) -> Any:
         if request is not self.request and (signer := _signer(request)):
             signer.redo(request)
         self.sent = request
         options = self._options | {"stream": True, "allow_redirects": False}
-        if time_left is not None:
+        if is_capped:
             connect, read = self._timeouts()
-            options["timeout"] = urllib3.Timeout(Expiry(time_left).cap(None), connect, read)
+            options["timeout"] = urllib3.Timeout(capped(None), connect, read)
         try:
             response = self._send(request, **options)
         except requests.HTTPError as error:  # from a hook, which leaves the response open
-            if error.response is not None and not self._options["stream"]:
+            if error.response is not None and not self.may_stream:
                 with contextlib.suppress(requests.RequestException):
                     error.response.content  # noqa: B018
             raise
-        if time_left is not None:
+        if is_capped:
             _set_timeout(response.raw, read)
         if response.is_redirect and response.request is not None:  # Digest sends a copy
             response.request.bide_signer = _signer(request)
         if self.is_open(response):
             response.raw.enforce_content_length = True  # urllib3 1.26 would take a cut for the end
-        elif not self._options["stream"]:
+        elif not self.may_stream:
             response.content  # noqa: B018 (that of a mounted adapter)
         return response
 
@@ -301,12 +312,8 @@ class _Adapter(Adapter):
             return raw.body.is_open
         return isinstance(raw, urllib3.HTTPResponse) and raw.connection is not None
 
-    def wants_whole(self, response: Any) -> bool:
-        return not self._options["stream"]
-
-    def reader(self, response: Any, *, decode: bool = False, limit: float | None = None) -> Any:
-        timeout = None if limit is None else self._timeouts()[1]
-        return _Reader(response.raw, decode, timeout, limit)
+    def reader(self, response: Any, *, decode: bool = False) -> Any:
+        return _Reader(response.raw, decode, self._timeouts()[1])
 
     def set_body(self, response: Any, body: bytes) -> None:
         super().set_body(response, body)
