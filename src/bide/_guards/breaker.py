@@ -144,8 +144,9 @@ class BreakerGate(Gate[Permits], InnerBreaker):
     def _wait_by_default(self, caller: InnerCaller, waited: float) -> float:
         if self._is_forced() or (not caller.is_async and self._needs_this_loop()):
             return 0.0
-        age = self.circuit.outage_age(self.queue.clock())
-        return outage_wait_left(caller, waited, age, is_crowded=self.queue.is_crowded)
+        now, crowd = self.queue.clock(), self.queue.crowd
+        crowded_for = crowd.age(now) if crowd is not None and crowd.is_growing else 0.0
+        return outage_wait_left(caller, waited, self.circuit.outage_age(now), crowded_for)
 
     def _needs_this_loop(self) -> bool:
         """Whether to block this thread would hold up the tasks that a waiter depends on."""
@@ -215,7 +216,8 @@ class BreakerGate(Gate[Permits], InnerBreaker):
     def rejection(self, wait: float) -> RejectedError:
         # While a probe is out, the last open time is the best guess there is.
         circuit = self.circuit
-        return super().rejection(circuit.open_for.latest if circuit.state is HALF_OPEN else wait)
+        is_probing = circuit.state is HALF_OPEN or circuit.probes_elsewhere
+        return super().rejection(circuit.open_for.latest if is_probing else wait)
 
     def activity(self) -> Activity:
         circuit = self.circuit

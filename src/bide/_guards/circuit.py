@@ -64,6 +64,7 @@ class Circuit:
         self.changes: list[BreakerStateChanged | LimitChanged] = []  # to be named and reported
         self.consecutive_failures = 0
         self.in_flight = 0  # the timed calls of this period
+        self.outstanding = 0  # and of any period
         self.sampler = Sampler()
         self._period_after = 0  # the serial number of the last call before this period
         self._start_afresh()
@@ -88,7 +89,7 @@ class Circuit:
     def forget_calls(self) -> None:
         """The calls in flight will never end, as they belong to another process."""
         self.probes.clear()
-        self.in_flight = 0
+        self.in_flight = self.outstanding = 0
         self._monitor.silence.end()
 
     def state_at(self, now: float) -> BreakerState:
@@ -169,6 +170,7 @@ class Circuit:
         permit = Permit(self.period, now, thread)
         permit.serial = self.sampler.admit_timed(now, may_skip=may_skip)
         permit.concurrency = self.in_flight = self.in_flight + 1
+        self.outstanding += 1
         if not is_closed:
             self.probes.append(permit)
         elif self.is_automatic:
@@ -208,8 +210,9 @@ class Circuit:
         counts, is_probe = self.counts(permit), permit in self.probes
         if is_probe:
             self.probes.remove(permit)
-        if counts and permit.is_timed:
-            self.in_flight -= 1
+        if permit.is_timed:
+            self.outstanding -= 1
+            self.in_flight -= counts
         if permit.serial <= self._clock_after or permit.is_answered:
             permit.began, permit.concurrency = now, 0
         result = self._weigh_duration(permit, now - permit.began, result)

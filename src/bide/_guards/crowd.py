@@ -22,6 +22,10 @@ class Crowd:
         if since > self._since + 1e-6:
             self.is_growing, self._since, self._counts = False, since, None
 
+    def age(self, now: float) -> float:
+        """For how long the trouble has lasted."""
+        return now - self._since
+
     def count(self, now: float, callers: int, first_attempts: int) -> None:
         """Hear, as somebody joins the line, how many calls there are and how many new ones wait.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .period import Permit
 from .ramp import Latency, Ramp
 
-SHORTEST_SILENCE = 2.0
+SHORTEST_SILENCE = 1.5
 
 
 class Result(Enum):
@@ -26,6 +26,8 @@ class Result(Enum):
 
 
 ANSWERS = (Result.SUCCESS, Result.REFUSAL)
+# What a first attempt's failure adds to a run. Timeouts are slow to collect, and hold callers.
+_WEIGHTS = {Result.FAILURE: 1, Result.TIMEOUT: 3.5, Result.REQUEST_FAILURE: 1 / 6}
 
 
 class Outage(NamedTuple):
@@ -52,9 +54,12 @@ class FailureRun:
 
     If a share p of calls fail at random, the mean run between successes is m = p / (1 - p), and
     fewer than one run in 100,000 reaches 10 + 12 m, whatever p is.
+
+    A retry's failure says little, as that one request may be bad. Only four count for each call
+    that has failed in the run, or the bad items that are left at the end of a batch would make one.
     """
 
-    __slots__ = ("_failed_at", "_shortest", "first", "length", "mean")
+    __slots__ = ("_failed_at", "_retries_left", "_shortest", "first", "length", "mean")
 
     _FORGET_AFTER = 30.0
 
@@ -63,13 +68,19 @@ class FailureRun:
         self._failed_at = -math.inf
         self.first = 0  # the serial number of the call that began the run
         self.length = self.mean = 0.0
+        self._retries_left = 0
 
-    def fail(self, now: float, permit: Permit, weight: float) -> bool:
+    def fail(self, now: float, permit: Permit, result: Result, *, is_retry: bool) -> bool:
         """Add a failure, and return whether the run is now too long to be chance."""
         if not self.length or permit.began - self._failed_at > self._FORGET_AFTER:
-            self.first, self.length = permit.serial, 0.0
+            self.first, self.length, self._retries_left = permit.serial, 0.0, 0
         self._failed_at = now
-        self.length += weight
+        if not is_retry:
+            self.length += _WEIGHTS[result]
+            self._retries_left += 4
+        elif self._retries_left and result is not Result.REQUEST_FAILURE:
+            self.length += 1 / 2
+            self._retries_left -= 1
         return self.length > self._shortest + 12 * self.mean - 0.01
 
     def succeed(self, serial: int) -> None:
@@ -81,15 +92,6 @@ class FailureRun:
     def end(self, successes: int = 1) -> None:
         self.mean = (0.97 * self.mean + 0.03 * self.length) * 0.97 ** (successes - 1)
         self.length = 0.0
-
-
-def _weight_of(result: Result, *, is_retry: bool) -> float:
-    """What a failure adds to a run. A retry's says little, as that one request may be bad."""
-    if result is Result.TIMEOUT:
-        return 3.5  # each is slow to collect, and holds its caller
-    if result is Result.REQUEST_FAILURE:
-        return 0 if is_retry else 1 / 6
-    return 1 / 3 if is_retry else 1
 
 
 class Silence:
@@ -195,7 +197,9 @@ class Monitor:
             return None  # a later call got through, so only this one hung
         if not self.run.length:
             self._concurrency = max(self._latency.concurrency, permit.concurrency, in_flight)
-        if not self.run.fail(now, permit, _weight_of(result, is_retry=is_retry)):
+        if timed_out and self._interval.seconds > took:
+            is_retry = False  # calls are so rare that no other will come to tell
+        if not self.run.fail(now, permit, result, is_retry=is_retry):
             return None
         return Outage(now, took if timed_out else math.inf, took, self._concurrency, self.run.first)
 

@@ -12,17 +12,24 @@ from .protocol import InnerCaller, InnerOutcome
 _EACH_CALL = 1.0
 # Callers wait for an outage until it is this old. Threads are scarce, so they stop sooner.
 _ASYNC_PATIENCE, _BLOCKING_PATIENCE = 60.0, 10.0
+# A crowd is told from a batch after 5 s. Those who have waited so long get one more probe's time.
+_CROWD_PATIENCE = 8.0
 
 
-def outage_wait_left(caller: InnerCaller, waited: float, age: float, *, is_crowded: bool) -> float:
-    """The seconds left for a call that has `waited` in all, in an outage that is `age` old."""
+def outage_wait_left(caller: InnerCaller, waited: float, age: float, crowded_for: float) -> float:
+    """The seconds left for a call that has `waited` in all, in an outage that is `age` old.
+
+    `crowded_for` is the age of a line that keeps growing, or else 0.
+    """
     situation = caller.situation
     if not caller.may_retry or any(has(CircuitOpenError()) for has in situation.fallbacks):
         return 0.0
     if situation.batch is not None:
         return situation.batch.max_wait - waited
-    if is_crowded or situation.is_serving:
+    if situation.is_serving:
         return _EACH_CALL - waited
+    if crowded_for:
+        return max(_EACH_CALL - waited, _CROWD_PATIENCE - crowded_for)
     patience = _ASYNC_PATIENCE if caller.is_async else _BLOCKING_PATIENCE
     return max(_EACH_CALL - waited, patience - age)
 

@@ -20,7 +20,7 @@ class Permits(Machine):
 
     @property
     def in_flight(self) -> int:  # type: ignore[override]
-        return self.circuit.in_flight
+        return self.circuit.outstanding
 
     def delay(self, now: float, cost: float) -> float:
         delay = self.circuit.delay(now)

@@ -5,14 +5,14 @@ import math
 from .._runtime import EPSILON
 from .._timing.rolling import RollingSum
 
-SUCCESS_EARNS, RETRY_EARNS = 0.3, 7 / 3
+SUCCESS_EARNS, RETRY_EARNS = 0.5, 2.1
 
 
 class Earnings:
     """Retries that successes have paid for.
 
-    A retry that succeeds earns more than it cost, so retries pay for themselves while more than
-    three in seven succeed. Savings fade, or a long calm would pay for a long storm.
+    A retry that succeeds earns more than it cost, so retries pay for themselves while about half
+    of them succeed. Savings fade, or a long calm would pay for a long storm.
 
     A burst of calls fails before any of its retries can earn. So when the balance first runs out,
     the calls already under way keep their retries, and only later calls go without.
