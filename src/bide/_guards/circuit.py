@@ -301,7 +301,7 @@ class Circuit:
     def open(self, now: float, seconds: float) -> None:
         """Open for a reason from outside: an operator, or the rest of a fleet."""
         if self.state is CLOSED:
-            self._outage = Outage(now)
+            self._outage = Outage(now, concurrency=max(1, self.latency.concurrency, self.in_flight))
         self.reopens_at = now + seconds
         self._change(OPEN, seconds if seconds < math.inf else None)
 

@@ -1,7 +1,7 @@
 """The retry budget."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from .._args import UNSET, Duration, Unset, duration, label, number
 from .._errors import TryAgain
@@ -121,7 +121,7 @@ class EarnedBudget(Budget):
         """
         if call.situation.batch is not None or "limiter" in outcome.failed_at:
             return False
-        if call.has_advanced:
+        if call.has_advanced or call.operation.weight(cast(Exception, outcome.error)) < 1:
             return False
         if call.lineup is None or (breaker := call.lineup.breaker) is None:
             return not (outcome.is_throttling or isinstance(outcome.error, TryAgain))
