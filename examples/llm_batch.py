@@ -1,99 +1,120 @@
-"""A batch of LLM calls under a request limit and a token limit, with a progress bar.
+"""A batch of LLM calls over two API keys and a backup provider, with a progress bar.
 
-Each call reserves its worst case of tokens, and gives back what it did not use. The API is a mock
-on loopback that is sometimes throttled or overloaded. Needs: openai, tqdm.
+Each key learns its quota from the headers of its replies. A prompt that fails is listed at the end,
+and costs no other answer. Here the providers are a stand-in on loopback. Needs: openai, tqdm.
 """
 
 import asyncio
 import contextlib
-import itertools
 import json
+import os
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
-from tqdm import tqdm
 
 import bide
 import bide.http
 
-MAX_OUTPUT = 500
 
-requests_per_minute = bide.TokenBucket(3_000, per=60, on=bide.http.throttled, name="requests")
-tokens_per_minute = bide.TokenBucket(600_000, per=60, name="tokens")
-policy = bide.retrying(
-    on=bide.http.transient,
-    attempts=8,
-    attempt_timeout=60,
-    bulkhead=bide.Bulkhead(8),
-    # A batch should sit out an outage rather than fail its remaining jobs.
-    breaker=bide.CircuitBreaker("llm", max_wait=None),
-)
-
-
-async def complete(llm: openai.AsyncOpenAI, prompt: str) -> str | None:
-    charge = tokens_per_minute.take(len(prompt) // 4 + MAX_OUTPUT)
-    completion = await policy.replace(limiter=[requests_per_minute, charge]).call(
-        llm.chat.completions.create,
-        model="mock",
-        messages=[{"role": "user", "content": prompt}],
-        max_completion_tokens=MAX_OUTPUT,
-    )
-    charge.settle(completion.usage.total_tokens)
-    return completion.choices[0].message.content
-
-
-async def run_batch(base_url: str, prompts: list[str]) -> list[str | None]:
+async def run_batch(prompts, keys, backup):
+    """`keys` and `backup` are (base URL, API key, model) triples."""
     # The policy makes the retries, so the SDK must not make its own.
-    async with openai.AsyncOpenAI(
-        base_url=base_url,
-        api_key="mock",
-        max_retries=0,
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=False),  # no proxy for the mock
-    ) as llm:
-        with tqdm(total=len(prompts), unit="prompt") as progress:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(complete(llm, prompt)) for prompt in prompts]
-                for task in tasks:
-                    task.add_done_callback(lambda _: progress.update())
-    return [task.result() for task in tasks]
+    clients = {
+        (url, key, model): openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0, timeout=60)
+        for url, key, model in [*keys, backup]
+    }
+
+    @bide.policy(on=bide.http.transient, pool=bide.Pool(keys, [backup]), name="llm")
+    async def ask(prompt):
+        attempt = bide.current_attempt()
+        reply = await clients[attempt.target].chat.completions.with_raw_response.create(
+            model=attempt.target[2], messages=[{"role": "user", "content": prompt}]
+        )
+        attempt.observe(reply.headers)
+        return reply.parse().choices[0].message.content
+
+    answers, failures = {}, {}
+    try:
+        async with bide.map(ask, prompts, stop_on=openai.AuthenticationError, progress=True) as run:
+            async for result in run:
+                if result.error:
+                    failures[result.item] = result.error
+                else:
+                    answers[result.item] = result.value  # a real job saves each answer here
+    finally:
+        print(f"{len(answers)} of {len(prompts)} prompts were answered")
+        for prompt, error in failures.items():
+            print(f"failed: {prompt!r}: {error}")
+        for client in clients.values():
+            await client.close()
+    return answers
 
 
-# The rest is the demonstration.
+# The rest is the stand-in for the providers.
 
 
-class MockApi(BaseHTTPRequestHandler):
-    statuses = itertools.cycle([200] * 9 + [429] + [200] * 9 + [529])
+class StandIn(ThreadingHTTPServer):
+    """Allows each key `QUOTA` requests a second. It refuses an empty prompt."""
 
-    def do_POST(self) -> None:
-        question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        answer = {
-            "choices": [{"message": {"content": question["messages"][0]["content"].upper()}}],
-            "usage": {"total_tokens": 60},
+    QUOTA = 20
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.down = set()  # the keys that get a 503
+        self.log = []  # of (key, prompt, status)
+        self._full_at = {}
+        self._lock = threading.Lock()
+
+    def answer(self, key, prompt):
+        with self._lock:
+            now = time.monotonic()
+            refill = max(0, self._full_at.get(key, now) - now)
+            is_spent = refill + 1 / self.QUOTA > 1
+            status = 503 if key in self.down else 429 if is_spent else 200 if prompt else 400
+            refill += (status == 200) / self.QUOTA
+            self._full_at[key] = now + refill
+            self.log.append((key, prompt, status))
+        return status, {
+            "x-ratelimit-limit-requests": self.QUOTA,
+            "x-ratelimit-remaining-requests": int((1 - refill) * self.QUOTA),
+            "x-ratelimit-reset-requests": f"{refill * 1000:.0f}ms",
         }
-        status = next(self.statuses)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        if status == 429:
-            self.send_header("retry-after-ms", "100")
-        self.end_headers()
-        self.wfile.write(json.dumps(answer if status == 200 else {"error": "busy"}).encode())
 
-    def log_message(self, *args: object) -> None:
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        prompt = question["messages"][0]["content"]
+        status, headers = self.server.answer(self.headers["Authorization"].split()[1], prompt)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Type": "application/json"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        answer = {"choices": [{"message": {"content": prompt.upper()}}]}
+        refusal = {"error": {"message": self.responses[status][0]}}
+        self.wfile.write(json.dumps(answer if status == 200 else refusal).encode())
+
+    def log_message(self, *args):
         pass
 
 
 @contextlib.contextmanager
-def mock_api():
-    with ThreadingHTTPServer(("127.0.0.1", 0), MockApi) as server:
+def stand_in():
+    with StandIn() as server:
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield server
         finally:
             server.shutdown()
 
 
 if __name__ == "__main__":
-    with mock_api() as url:
-        answers = asyncio.run(run_batch(url, [f"summarise report {n}" for n in range(40)]))
-    print(f"{len(answers)} answers; the last is {answers[-1]!r}")
+    os.environ["no_proxy"] = "127.0.0.1"
+    prompts = [f"summarise report {number}" for number in range(60)] + [""]
+    with stand_in() as server:
+        keys = [(server.url, "key-1", "large"), (server.url, "key-2", "large")]
+        asyncio.run(run_batch(prompts, keys, backup=(server.url, "key-3", "other")))

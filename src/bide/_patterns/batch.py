@@ -167,9 +167,10 @@ class Batch:
                     return result
                 if not self._has_more and not self.taken:
                     self._stop(None)
-                elif (left := self._stall.time_left()) <= EPSILON:
-                    self._stop(self._stall.timed_out())
+                elif (pause := self._stall.pause()) is not None and pause.time_left <= EPSILON:
+                    self._stop(self._stall.timed_out(pause))
                 elif not (self._is_stopped or self._done):
+                    left = math.inf if pause is None else pause.time_left
                     if self._bar is not None:
                         self._bar.draw()
                         left = min(left, _REDRAW_EVERY)
@@ -335,8 +336,7 @@ class Batch:
                 return self._stop(hopeless)
             self._record(Result(index, item, None, error))
         else:
-            if self._stall.has_begun:
-                self._stall.got_through()
+            self._stall.got_through()
             self._record(Result(index, item, value, None))
 
     def _record(self, result: Result[Any, Any]) -> None:

@@ -39,8 +39,8 @@ class Bar:
     def draw(self, finished: int = 0) -> None:
         with self._lock:
             notes = [f"{self._failed} failed"] if self._failed else []
-            if (age := self._stall.age()) >= _PAUSE_WORTH_SHOWING:
-                notes.append(f"paused {self._bar.format_interval(age)}, {self._stall.reason}")
+            if (pause := self._stall.pause()) is not None and pause.age >= _PAUSE_WORTH_SHOWING:
+                notes.append(f"paused {self._bar.format_interval(pause.age)}, {pause.reason}")
             self._bar.set_postfix_str(", ".join(notes), refresh=False)
             self._bar.update(finished)
 

@@ -3,8 +3,10 @@
 import math
 import threading
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from .._errors import TotalTimeoutError
+from .._runtime.cancellation import current_task_or_thread
 from .._timing.hints import read_hint, retry_after
 
 # A quota that is spent for `max_wait`, such as an hourly one, is asked again a little after that.
@@ -14,17 +16,24 @@ _POLICY_MARGIN = 120.0
 # A server that tells this many items in a row to come back too late would tell all the others.
 _MOST_REFUSALS = 10
 
-# Waits that follow a failure, and the others, which a healthy batch has too.
-_TROUBLE = {
+# Waits that follow a failure. A healthy batch has the others too.
+_TROUBLE = frozenset({"backoff", "hint", "breaker"})
+_REASONS = {
     "backoff": "retrying",
     "hint": "the server said to wait",
     "breaker": "the circuit is open",
-}
-_PACING = {
     "limiter": "the rate limit is reached",
     "bulkhead": "the bulkhead is full",
     "pool": "no target is ready",
 }
+
+Wait: TypeAlias = tuple[str, str | None]
+
+
+class Pause(NamedTuple):
+    age: float
+    time_left: float
+    reason: str
 
 
 class Stall:
@@ -42,39 +51,41 @@ class Stall:
         on_wait: Callable[[], None],
     ) -> None:
         self.max_wait = max_wait * _QUOTA_MARGIN + _POLICY_MARGIN  # as the policies see it
-        self.has_begun = False
+        self._has_begun = False
         self._own_wait, self._clock = max_wait, clock
         self._running, self._on_wait = running, on_wait
         self._since = math.inf
-        self._cause, self._name = "", ""
-        self._has_failed = False
-        self._waiting = self._refusals = 0
+        self._refusals = 0
+        # The cause and the name of each wait, by its task or thread.
+        self._troubled: dict[object, Wait] = {}
+        self._paced: dict[object, Wait] = {}
         self._lock = threading.Lock()
 
     def begin_wait(self, cause: str, name: str | None) -> None:
+        waits = self._troubled if cause in _TROUBLE else self._paced
         with self._lock:
-            self._waiting += 1
-        self._since = min(self._since, self._clock())
-        self._cause, self._name = cause, "" if name is None else f"{name!r}: "
-        self._has_failed |= cause in _TROUBLE
-        self.has_begun = True
+            waits[current_task_or_thread()] = cause, name
+            self._since, self._has_begun = min(self._since, self._clock()), True
         self._on_wait()
 
     def end_wait(self) -> None:
+        waiter = current_task_or_thread()
         with self._lock:
-            self._waiting -= 1
+            self._troubled.pop(waiter, None)
+            self._paced.pop(waiter, None)
 
     def got_through(self) -> None:
-        self.has_begun = self._waiting > 0
-        self._since = self._clock() if self.has_begun else math.inf
-        self._has_failed, self._refusals = False, 0
+        if self._has_begun:
+            with self._lock:
+                self._has_begun, self._refusals = bool(self._troubled or self._paced), 0
+                self._since = self._clock() if self._has_begun else math.inf
 
     def hear_failure(self, error: Exception) -> TotalTimeoutError | None:
         """Return the error to stop with, if waiting for `max_wait` is known to be of no use."""
         hint = read_hint(retry_after, error)
         if hint is None or hint <= self.max_wait:
             return None
-        self.has_begun = True
+        self._has_begun = True
         self._refusals += 1
         if self._refusals < _MOST_REFUSALS:
             return None
@@ -82,23 +93,22 @@ class Stall:
         hopeless.__cause__ = error
         return hopeless
 
-    @property
-    def reason(self) -> str:
-        return self._name + (_TROUBLE | _PACING).get(self._cause, "waiting for a guard")
+    def pause(self) -> Pause | None:
+        """Describe the stall, if the batch is in one."""
+        with self._lock:
+            if self._troubled:
+                cause, name = next(reversed(self._troubled.values()))
+            elif self._paced and len(self._paced) >= self._running():
+                cause, name = next(reversed(self._paced.values()))
+            else:
+                return None
+            age = self._clock() - self._since
+        reason = _REASONS.get(cause, "waiting for a guard")
+        margin = _QUOTA_MARGIN if cause in ("hint", "limiter", "pool") else 1
+        return Pause(
+            age, self._own_wait * margin - age, reason if name is None else f"{name!r}: {reason}"
+        )
 
-    def age(self) -> float:
-        """The seconds that the stall has lasted, or 0 if there is none."""
-        return max(0.0, self._clock() - self._since) if self._is_stuck() else 0.0
-
-    def time_left(self) -> float:
-        if not self._is_stuck():
-            return math.inf
-        margin = _QUOTA_MARGIN if self._cause in ("hint", "limiter", "pool") else 1
-        return self._since + self._own_wait * margin - self._clock()
-
-    def timed_out(self) -> TotalTimeoutError:
+    def timed_out(self, pause: Pause) -> TotalTimeoutError:
         problem = f"nothing got through for {self._own_wait:g} s (max_wait)"
-        return TotalTimeoutError(f"{problem}: {self.reason}")
-
-    def _is_stuck(self) -> bool:
-        return self._waiting > 0 and (self._has_failed or self._waiting >= self._running())
+        return TotalTimeoutError(f"{problem}: {pause.reason}")
