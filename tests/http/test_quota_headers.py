@@ -15,6 +15,11 @@ from .server import Reply
 pytestmark = pytest.mark.parametrize("adapter", EACH_KIND)
 
 
+def credential_of(seen):
+    headers = [seen.headers[name] for name in ("Host", "Authorization", "X-RapidAPI-Key")]
+    return *headers, seen.path.partition("api_key=")[2]
+
+
 class Quotas:
     """Five requests a minute, for each token and resource."""
 
@@ -26,7 +31,7 @@ class Quotas:
     def __call__(self, seen):
         resource = "search" if seen.path.startswith("/search") else "core"
         window, into = divmod(self.clock() - self.began, 60)
-        self.used[key := (seen.headers["Authorization"], resource, window)] += 1
+        self.used[key := (credential_of(seen), resource, window)] += 1
         headers = {
             "X-RateLimit-Limit": 5,
             "X-RateLimit-Remaining": max(0, 5 - self.used[key]),
@@ -64,9 +69,13 @@ async def test_a_spent_quota_holds_up_no_other_resource(connect, server, quotas)
     assert quotas.refusals == 0
 
 
-@pytest.mark.parametrize("by", ["header", "auth"])
+@pytest.mark.parametrize("by", ["header", "auth", "key", "query"])
 async def test_nor_any_other_credential(connect, server, quotas, adapter, by):
     def signed(user):
+        if by == "query":
+            return {"params": {"api_key": user}}
+        if by == "key":
+            return {"headers": {"X-RapidAPI-Key": user}}
         if by == "header" or adapter == "aiohttp":
             return {"headers": {"Authorization": f"Bearer {user}"}}
         return {"auth": (user, "pw")}
@@ -82,9 +91,5 @@ async def test_nor_any_other_credential(connect, server, quotas, adapter, by):
 async def test_each_origin_of_a_pool_has_its_own(connect, server, quotas):
     origins = [server.url, server.url.replace("127.0.0.1", "localhost")]
 
-    def by_host(seen):
-        seen.headers["Authorization"] = seen.headers["Host"]
-        return quotas(seen)
-
-    await fetch_all(connect(policy=None, pool=bide.Pool(origins)), server.script(by_host), 10)
+    await fetch_all(connect(policy=None, pool=bide.Pool(origins)), server.url, 10)
     assert (quotas.refusals, quotas.clock.skipped < 1) == (0, True)

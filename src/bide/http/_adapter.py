@@ -3,6 +3,7 @@
 The methods that do I/O are coroutines for the blocking clients too, where they never suspend.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -17,7 +18,10 @@ Rewinds: TypeAlias = list[Callable[[], object]] | None
 # Tells the guards how a stream ended. What it returns, if anything, is still to be awaited.
 Release: TypeAlias = Callable[[BaseException | None], Awaitable[None] | None]
 
-_CREDENTIALS = ("Authorization", "X-API-Key", "API-Key", "Private-Token", "X-Goog-API-Key")
+# The name of a header, or of a parameter in the query.
+_CREDENTIAL = re.compile(
+    r"(?:^authorization|(?:api|subscription)[-_]?key|(?:access|api|auth|private)[-_]token)$", re.I
+)
 
 
 class Reader(Protocol):
@@ -36,6 +40,7 @@ class Adapter:
 
     # For a request that follows a redirect, the origin to go to. A pool must not choose another.
     redirected_to: Address | None = None
+    _credential: str | None = None
     may_stream = True  # whether the response may be returned with its body open
 
     def __init__(self, settings: Settings, request: Any, rewinds: Rewinds) -> None:
@@ -59,7 +64,15 @@ class Adapter:
     @property
     def credential(self) -> str:
         """Whatever tells the server whose quota the request is charged to."""
-        return "\n".join(self._unsent["headers"].get(name, "") for name in _CREDENTIALS)
+        if self._credential is None:
+            self._credential = "\n".join(self.credentials())
+        return self._credential
+
+    def credentials(self) -> list[str]:
+        pairs = list(self._unsent["headers"].items())
+        if query := str(self._unsent["url"]).partition("?")[2]:
+            pairs += [part.partition("=")[::2] for part in query.split("&")]
+        return [str(value) for name, value in pairs if _CREDENTIAL.search(name)]
 
     def copy(self) -> Any:
         """A new request, as this one was before it was first sent."""
@@ -129,6 +142,10 @@ class Adapter:
     def status(self, response: Any) -> int:
         status: int = response.status_code
         return status
+
+    def quota_headers(self, response: Any) -> Any:
+        """The response's headers. They may be left out if they plainly tell of no quota."""
+        return response.headers
 
     def is_open(self, response: Any) -> bool:
         """Whether some of the body is still to arrive."""

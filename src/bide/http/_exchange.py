@@ -148,7 +148,7 @@ class Exchange(Errors):
                 self._is_refused = status_of(error) == 429
                 self._failure = getattr(error, "response", None)
             raise
-        attempt.observe(response.headers)
+        attempt.observe(adapter.quota_headers(response))
         if (status := adapter.status(response)) >= 400:
             self._is_refused = status == 429 and adapter.is_first_answer(request, response)
             self._unresolved -= status < 500

@@ -48,7 +48,7 @@ class Fetch(Exchange):
                 raise adapter.read_error(_WRONG_RANGE)
         if adapter.is_open(response) and adapter.wants_whole(response):
             await self._read_whole(attempt, response, [], response, None)
-        return await self.peek(response)
+        return await self.peek(response) if adapter.may_stream else response
 
     async def _read_whole(
         self,

@@ -59,13 +59,12 @@ class _Adapter(Adapter):
         url = self._unsent["url"]
         return url.scheme, url.raw_host.decode("ascii"), url.port
 
-    @property
-    def credential(self) -> str:
+    def credentials(self) -> list[str]:
         # Auth adds its header only during the attempt. That of one request may be made afresh.
         auth = self._options.get("auth", self._library.USE_CLIENT_DEFAULT)
-        if auth is not self._library.USE_CLIENT_DEFAULT:
-            return f"{super().credential}{getattr(auth, '__dict__', None) or auth!r}"
-        return f"{super().credential}{self._client.auth and id(self._client.auth)}"
+        if auth is self._library.USE_CLIENT_DEFAULT:
+            auth = self._client.auth and id(self._client.auth)
+        return super().credentials() + [repr(getattr(auth, "__dict__", None) or auth)] * bool(auth)
 
     def copy(self) -> Any:
         request = super().copy()
@@ -142,6 +141,10 @@ class _Adapter(Adapter):
     def read_error(self, message: str) -> Exception:
         error: Exception = self._library.ReadError(message, request=self.request)
         return error
+
+    def quota_headers(self, response: Any) -> Any:
+        names = b"".join([name for name, _ in response.headers.raw])  # decoding them is slow
+        return response.headers if b"limit" in names.lower() else {}
 
     def is_open(self, response: Any) -> bool:
         return not response.is_closed
