@@ -9,7 +9,6 @@ async one is read by a task of its own, so that results still flow while it has 
 """
 
 import asyncio
-import contextlib
 import contextvars
 import inspect
 import itertools
@@ -102,7 +101,7 @@ class Batch:
         self._busy = 0  # workers that are not idle
         self._waking = 0  # workers that were called to the queue, and have not yet arrived
         self._idle: list[Parker] = []
-        self._consumers: deque[Parker] = deque()
+        self._consumers: dict[Parker, None] = {}
         self._reader: Parker | None = None
 
         self._clock = current_clock()
@@ -161,7 +160,7 @@ class Batch:
         """Return the next result, or `None` after the last."""
         while not self._is_stopped:
             parker = self.runtime.parker()
-            self._consumers.append(parker)
+            self._consumers[parker] = None
             try:
                 if (result := self.poll()) is not None:
                     return result
@@ -175,9 +174,10 @@ class Batch:
                         self._bar.draw()
                         left = min(left, _REDRAW_EVERY)
                     await park(parker, self._clock, left, certain=False)
+                    if (result := self.poll()) is not None:
+                        return result
             finally:
-                with contextlib.suppress(ValueError):
-                    self._consumers.remove(parker)
+                self._consumers.pop(parker, None)
         await self._finish()
         if self._ready:
             return self._ready.popleft()
@@ -217,9 +217,9 @@ class Batch:
         )
 
     def _wake_consumers(self) -> None:
-        with contextlib.suppress(IndexError):  # another thread may take the last one
-            while self._consumers:
-                self._consumers.popleft().wake()
+        for parker in list(self._consumers):
+            self._consumers.pop(parker, None)
+            parker.wake()
 
     def _end_items(self, error: Exception | None = None) -> None:
         self._has_more, self._source = False, None

@@ -71,7 +71,8 @@ def _typed(value: Any) -> Any:
     if (kind := type(value)) in _UNAMBIGUOUS:
         return value
     if isinstance(value, tuple):
-        return kind, tuple(map(_typed, value))
+        is_plain = _UNAMBIGUOUS.issuperset(map(type, value))
+        return kind, value[:] if is_plain else tuple(map(_typed, value))
     if isinstance(value, frozenset):
         return kind, frozenset(map(_typed, value))
     if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:

@@ -95,6 +95,8 @@ class Stall:
 
     def pause(self) -> Pause | None:
         """Describe the stall, if the batch is in one."""
+        if not self._has_begun:
+            return None
         with self._lock:
             if self._troubled:
                 cause, name = next(reversed(self._troubled.values()))

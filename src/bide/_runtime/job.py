@@ -54,7 +54,7 @@ class Job:
     def cancel(self) -> None:
         """Cancel a task. A thread's code runs on, but each of its waits in bide raises."""
         self._abandonment.set()
-        if self._scope is not None:
+        if self._scope is not None and not self._ended.is_woken():  # cancelling a scope is slow
             self._scope.cancel()
 
     async def wait(self) -> None:
