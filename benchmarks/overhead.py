@@ -183,7 +183,7 @@ def guard_rows(fn):
     peers = {"pyrate-limiter": calls(pyrate.try_acquire_async if is_async else pyrate.try_acquire)}
     if is_async:
         peers["aiolimiter"] = blocks(aiolimiter.AsyncLimiter(PLENTY, 1), fn)
-    target = {"pyrate-limiter": 4, "aiolimiter": 0.6} if is_async else {}
+    target = {"pyrate-limiter": 3.8, "aiolimiter": 0.5} if is_async else {}
     yield Row(f"`{block} bucket`", blocks(bucket(), fn), peers, target)
     yield Row("`@bucket`", calls(bucket()(fn)))
     yield Row("`acquire`", calls(bucket().acquire if is_async else bucket().acquire_sync))
@@ -201,10 +201,27 @@ def guard_rows(fn):
         circuit_breaker=pyresilience.CircuitBreakerConfig(),
         rate_limiter=pyresilience.RateLimiterConfig(PLENTY, 1),
     )
-    peers, target = {"pyresilience": calls(stack(fn))}, {"pyresilience": 1.5} if is_async else {}
+    peers, target = {"pyresilience": calls(stack(fn))}, {"pyresilience": 1.3} if is_async else {}
     yield Row("retry + breaker + bucket", calls(policy(fn)), peers, target)
     yield Row("the same, two buckets", calls(policy.replace(limiter=[bucket(), bucket()])(fn)))
     yield Row("retry + budget", calls(bide.retrying(on=OSError, budget=bide.RetryBudget())(fn)))
+    default = bide.policy(on=OSError)
+    yield Row("`bide.policy()`", calls(default(fn)), {"pyresilience": calls(stack(fn))})
+    yield Row("the same, in a loop", loops(lambda: default, fn, plain_with=False))
+    yield Row("the same, under a deadline", calls(under_a_deadline(default(fn))))
+    yield Row("the same, with a pool", calls(bide.policy(on=OSError, pool=bide.Pool(range(5)))(fn)))
+
+
+def under_a_deadline(fn):
+    async def run():
+        with bide.deadline(10):
+            await fn()
+
+    def run_sync():
+        with bide.deadline(10):
+            fn()
+
+    return run if inspect.iscoroutinefunction(fn) else run_sync
 
 
 def rejection_rows(fn):

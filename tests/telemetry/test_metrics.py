@@ -216,7 +216,7 @@ async def test_gauges_show_slots_in_use_and_waiters(metrics):
 
 
 async def test_gauges_count_a_pools_targets_and_never_name_them(metrics):
-    policy = bide.policy(on=OSError, pool=bide.Pool(["sk-a", "sk-b", "sk-c"], name="g-keys"))
+    policy = bide.policy(on=OSError, pool=bide.Pool(["sk-a"], ["sk-b", "sk-c"], name="g-keys"))
     for _ in range(200):
         async for attempt in policy:
             async with attempt:
