@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from asyncio import _get_running_loop, current_task
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 
 from .clock import Clock, FakeClock, monotonic, trio
 
@@ -61,6 +61,16 @@ this_thread = _ThisThread()
 
 def is_abandoned() -> bool:
     return this_thread.abandonment is not None and this_thread.abandonment.is_set
+
+
+@contextlib.contextmanager
+def thread_shield() -> Iterator[None]:
+    """Let an abandoned thread wait, as it must to give back what it holds."""
+    abandonment, this_thread.abandonment = this_thread.abandonment, None
+    try:
+        yield
+    finally:
+        this_thread.abandonment = abandonment
 
 
 class ThreadParker(Parker):
