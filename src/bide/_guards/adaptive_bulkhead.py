@@ -18,6 +18,11 @@ _LEAST_SAMPLES = 40
 _ROUNDS_BETWEEN_DIPS = 20
 # If halving the limit brings latency below this share, the dependency was still queueing.
 _STILL_QUEUEING = 0.62
+# A dip needs only so many samples if latencies deviate from their mean by less than this share.
+_LEAST_STEADY_SAMPLES, _STEADY = 10, 0.15
+# A failure that took so many times the usual latency hung. Up to this share, that is not overload.
+_HUNG, _MOST_HUNG = 3, 0.4
+_MEMORY = 32  # in calls
 
 
 class LimitLearner:
@@ -27,12 +32,17 @@ class LimitLearner:
     seen. Under lasting overload the unloaded latency never shows by itself, and a running average
     would drift up with the queue. So it is measured now and then by a dip: the limit is halved
     until that stops making calls faster. Rounds in which the limit was not reached change nothing.
+
+    A few calls that hang among quick ones may have nothing to do with load, and then no cut would
+    end them. They therefore cut the limit only down to where it started.
     """
 
     def __init__(self, start: int, least: int, most: int) -> None:
         self.limit = float(start)
         self.saturated = False
-        self._least, self._most = least, most
+        self._start, self._least, self._most = start, least, most
+        self._usual = self._hung_share = 0.0  # both are running averages
+        self._is_steady = False
         self._unloaded = math.inf
         self._rounds_to_dip = 0
         self._before_dip: tuple[float, float] | None = None  # the limit, and its mean latency
@@ -40,18 +50,29 @@ class LimitLearner:
         self._begin_round(start)
 
     def succeeded(self, latency: float) -> None:
+        self._usual += (latency - self._usual) / _MEMORY if self._usual else latency
+        self._hung_share *= 1 - 1 / _MEMORY
         if self._to_skip > 0:
             self._to_skip -= 1
             return
         self._samples += 1
         self._total += latency
-        if self._samples >= max(_LEAST_SAMPLES, 2 * self.limit):
-            self._begin_round(self._next_limit(max(self._total / self._samples, 1e-9)))
+        self._squares += latency * latency
+        if self._samples >= self._round_size:
+            mean = max(self._total / self._samples, 1e-9)
+            if self._before_dip is None:
+                self._is_steady = self._squares / self._samples < (1 + _STEADY**2) * mean**2
+            self._begin_round(self._next_limit(mean))
 
     def overloaded(self, now: float, began: float) -> None:
-        if began > self._cut_at:  # one cut for the calls that were in flight together
+        floor = 0.0
+        if self._usual and now - began > _HUNG * self._usual:
+            self._hung_share += (1 - self._hung_share) / _MEMORY
+            floor = self._start if self._hung_share < _MOST_HUNG else 0
+        # One cut for the calls that were in flight together.
+        if began > self._cut_at and self.limit > floor:
             self._cut_at, self._before_dip = now, None
-            self._begin_round(self.limit * _OVERLOAD_CUT)
+            self._begin_round(max(self.limit * _OVERLOAD_CUT, floor))
 
     def _next_limit(self, latency: float) -> float:
         if self._before_dip is not None:
@@ -72,7 +93,11 @@ class LimitLearner:
     def _begin_round(self, limit: float) -> None:
         self._to_skip = round(self.limit)  # calls admitted under the old limit
         self.limit = min(self._most, max(self._least, limit))
-        self._samples, self._total, self.saturated = 0, 0.0, False
+        self._samples, self._total, self._squares, self.saturated = 0, 0.0, 0.0, False
+        is_brief = self._before_dip is not None and self._is_steady
+        self._round_size = max(
+            _LEAST_STEADY_SAMPLES if is_brief else _LEAST_SAMPLES, 2 * self.limit
+        )
 
 
 class AdaptiveSlots(Slots):

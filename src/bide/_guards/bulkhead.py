@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from .. import events
 from .._args import Duration, count
@@ -63,6 +63,19 @@ class Slots(Machine):
         return self.held if len(self.held) >= self.limit else ()
 
 
+class SideLine(Protocol):
+    """Callers that wait for a slot outside the bulkhead's queue, as the ASGI middleware's do."""
+
+    waiting: int
+
+    def wake_first(self) -> None: ...
+
+
+class _SideLines(set[SideLine]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SideLines, ()
+
+
 class BulkheadGate(Gate[Slots]):
     kind = "bulkhead"
     rejected_error = BulkheadFullError
@@ -72,15 +85,25 @@ class BulkheadGate(Gate[Slots]):
     ) -> None:
         super().__init__(slots, name, max_wait, max_waiters)
         self._deadlocks = Deadlocks()
+        self.side_lines = _SideLines()
+
+    def waiting(self) -> int:
+        with LOCK:
+            return self.queue.waiting + sum([line.waiting for line in self.side_lines])
+
+    def _wake_first(self) -> None:
+        self.queue.wake_first()
+        for line in self.side_lines:
+            line.wake_first()
 
     def exit(self, ticket: Slot, verdict: Verdict, outcome: InnerOutcome) -> None:
         with LOCK:
             now, old = self.queue.now(), self.machine.limit
             self.machine.record(now, ticket, verdict, outcome)
-            if self.queue.line:
+            if self.queue.line or self.side_lines:
                 if verdict is SUCCESS:
                     self.durations.add(now - ticket.began)
-                self.queue.wake_first()
+                self._wake_first()
         if self.machine.limit != old:
             self._report_limit(old)
 
@@ -88,7 +111,7 @@ class BulkheadGate(Gate[Slots]):
         with LOCK:
             old = self.machine.limit
             self.machine.set_limit(limit)
-            self.queue.wake_first()
+            self._wake_first()
         if self.machine.limit != old:
             self._report_limit(old)
 
@@ -109,11 +132,13 @@ class BulkheadGate(Gate[Slots]):
         return Activity.IN_USE if self.machine.held else super().activity()
 
     def gauges(self) -> dict[str, object]:
-        return super().gauges() | {"limit": self.machine.limit, "in_use": len(self.machine.held)}
+        slots = self.machine
+        return {"waiting": self.waiting(), "limit": slots.limit, "in_use": len(slots.held)}
 
     def after_fork(self) -> None:
         super().after_fork()
         self.machine.held.clear()
+        self.side_lines.clear()
         self._deadlocks = Deadlocks()
 
     def describe(self) -> str:
@@ -153,4 +178,4 @@ class Bulkhead(OwnGuard[BulkheadGate]):
         """Return a frozen snapshot."""
         with LOCK:
             slots = self._inner.machine
-            return BulkheadStatistics(slots.limit, len(slots.held), self._inner.queue.waiting)
+            return BulkheadStatistics(slots.limit, len(slots.held), self._inner.waiting())

@@ -17,6 +17,8 @@ from .clock import Clock, current_clock
 
 Priority: TypeAlias = Literal["critical", "normal", "background"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+# gRPC, for one, gives a huge number for no deadline, and that would overflow a socket's timeout.
+_FOR_EVER = 1e9
 
 
 class Limit:
@@ -105,8 +107,8 @@ def seconds_until(name: str, deadline: Duration) -> float:
     """Check a deadline, which unlike other durations may be negative or infinite."""
     if isinstance(deadline, timedelta):
         deadline = deadline.total_seconds()
-    if isinstance(deadline, int | float) and (deadline < 0 or deadline == math.inf):
-        return max(0.0, deadline)
+    if isinstance(deadline, int | float) and (deadline < 0 or deadline > _FOR_EVER):
+        return 0.0 if deadline < 0 else math.inf
     return duration(name, deadline)
 
 
@@ -125,9 +127,18 @@ class Batch(Protocol):
 
 
 class Request:
-    """One inbound request, under the ASGI middleware. Tasks that it started may outlive it."""
+    """One inbound request, under the ASGI middleware. Tasks that it started may outlive it.
 
+    It is put in `changes` as it is, since a `Change` would cost more than the cheapest handlers.
+    """
+
+    priority: Priority = "normal"
     is_open = True
+    has_ended = False  # as a change: the middleware takes it out itself
+
+    @property
+    def situation(self) -> "Situation":
+        return Situation(self.priority, None, self)
 
 
 class Situation:
@@ -155,44 +166,37 @@ class Change:
     has_ended: bool
     situation: Situation
 
-    def __init__(
-        self,
-        priority: Priority | None = None,
-        batch: Batch | None = None,
-        request: Request | None = None,
-    ) -> None:
-        self._fields = priority, batch, request
+    def __init__(self, priority: Priority | None = None, batch: Batch | None = None) -> None:
+        self._fields = priority, batch
 
     def __enter__(self) -> None:
-        outer = self._outer = _changes.get()
+        outer = self._outer = changes.get()
         # A task keeps the situation that it was started in, even after that block has ended.
         self._is_inherited = outer is not None and outer.has_ended
         self.has_ended = False
-        priority, batch, request = self._fields
+        priority, batch = self._fields
         old = _ORDINARY if outer is None else outer.situation
-        self.situation = Situation(
-            priority or old.priority, batch or old.batch, request or old.request
-        )
-        _changes.set(self)
+        self.situation = Situation(priority or old.priority, batch or old.batch, old.request)
+        changes.set(self)
 
     def __exit__(self, *exc_info: object) -> None:
         self.has_ended = True
-        if _changes.get() is self:
-            _changes.set(self._restored())
+        if changes.get() is self:
+            changes.set(self._restored())
 
-    def _restored(self) -> "Change | None":
+    def _restored(self) -> "Change | Request | None":
         outer = self._outer
-        if outer is not None and outer.has_ended and not self._is_inherited:
+        if isinstance(outer, Change) and outer.has_ended and not self._is_inherited:
             return outer._restored()
         return outer
 
 
-_changes: ContextVar[Change | None] = ContextVar("bide.situation", default=None)
+changes: ContextVar[Change | Request | None] = ContextVar("bide.situation", default=None)
 _ORDINARY = Situation("normal", None, None)
 
 
 def situation() -> Situation:
-    change = _changes.get()
+    change = changes.get()
     return _ORDINARY if change is None else change.situation
 
 

@@ -3,32 +3,29 @@
 import math
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from http import HTTPStatus
-from typing import Any, TypeAlias
-
-import anyio
+from typing import Any, TypeAlias, cast
 
 from .._errors import OutOfTime, RejectedError, TotalTimeoutError
-from .._guards.adaptive_bulkhead import AdaptiveBulkheadGate
-from .._guards.gate import Debit
 from .._guards.protocol import (
     NEUTRAL,
     NO_OUTCOME,
     SUCCESS,
     TIMER_ERROR,
     UNUSED,
-    InnerCaller,
     InnerGuard,
     InnerOutcome,
+    Verdict,
+    async_caller,
     judge,
 )
 from .._guards.shells import report_rejection
-from .._guards.turnstile import Arrival, Turnstile
 from .._match import leaves
-from .._run.admission import Admission, Lineup
+from .._run.admission import Admission
 from .._runtime import read_clock
 from .._runtime.context import Limit, Request, seconds_left
+from ._door import Door
 from ._faults import wrapped
-from ._inbox import Inbox, Receive
+from ._inbox import ClientLeft, Inbox, Receive, header
 
 Scope: TypeAlias = MutableMapping[str, Any]
 Send: TypeAlias = Callable[[Any], Awaitable[None]]
@@ -39,160 +36,118 @@ _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.respo
 _LONG_STREAM = 1.0
 
 
-class Door:
-    """A bulkhead, as the requests of one event loop meet it."""
-
-    def __init__(self, bulkhead: InnerGuard, loop: object) -> None:
-        self.loop = loop
-        self.turnstile = Turnstile(bulkhead)
-        self.turnstile.queue.now()  # takes this loop's clock
-        self.is_adaptive = isinstance(bulkhead, AdaptiveBulkheadGate)
-        self.alone = Lineup([bulkhead])
-        # A shared bulkhead has a queue of its own, and no slot of it is held in ours.
-        is_local = isinstance(bulkhead, Debit) and not bulkhead.is_remote
-        pair = [bulkhead, self.turnstile]
-        self.with_turnstile = Lineup(pair if is_local else pair[::-1])
-
-    def try_enter(self, caller: InnerCaller) -> Admission | None:
-        """What `with_turnstile` would do if nobody waits, for a fraction of the cost."""
-        turnstile = self.turnstile
-        now = turnstile.queue.clock()
-        if turnstile.is_open(now) and (slot := Admission(self.alone, caller)).try_enter():
-            turnstile.start(now)
-            return slot
-        return None
-
-
 class Visit(Request):
+    """The middleware sets its fields: even an `__init__` shows in the cost of a request."""
+
+    door: Door | None = None
+    forward: Send
     limit: Limit | None = None
-    _quota: Admission | None = None
-    _slot: Admission | None = None
+    quota: Admission | None = None
+    slot: Admission | None = None
     _head: Scope | None = None  # of the response, once that has begun
     _streams_since = math.inf
 
-    def __init__(self, app: App, scope: Scope, send: Send, door: Door | None) -> None:
-        self._app, self._scope, self._send, self._door = app, scope, send, door
+    # Getting in.
 
-    async def run(self, receive: Receive, limiters: Lineup | None, caller: InnerCaller) -> None:
-        door = self._door
-        # The limiters are first, so that a client over its quota takes no place from the others.
-        if limiters is not None:
-            quota = self._quota = Admission(limiters, caller)
-            if not quota.try_enter():
-                if any(each.max_wait and each.max_waiters for each in limiters.guards):
-                    return await self._queue(receive, quota)
-                if not await self._pass(quota, Inbox(receive)):
-                    return
-        if door is not None:
-            self._slot = door.try_enter(caller)
-            if self._slot is None:
-                return await self._queue(receive, None)
-        return await self._serve(receive)
-
-    def close(self) -> None:
-        """What runs after the response, such as a background task, is not part of the request."""
-        self.is_open = False
-        if self.limit is not None:
-            self.limit.end()
-
-    # Waiting.
-
-    async def _queue(self, receive: Receive, quota: Admission | None) -> None:
-        """Wait while watching the client, and then serve or refuse."""
-        inbox, error = Inbox(receive), None
-        async with anyio.create_task_group() as group:
-            # To read the body would tell such a client to send it.
-            if not _header(self._scope, b"expect"):
-                group.start_soon(inbox.read_ahead)
-            try:
-                if (quota is None or await self._pass(quota, inbox)) and await self._get_in(inbox):
-                    await self._serve(inbox.receive)
-            except BaseException as raised:  # the task group would wrap it
-                error = raised
-            group.cancel_scope.shield = True  # or a cancellation could take the error's place
-            group.cancel_scope.cancel()
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error  # a cycle through this frame
+    async def run(self, app: App, scope: Scope, receive: Receive) -> None:
+        """Pass the guards and call `app`, or refuse."""
+        inbox, has_responded = Inbox(scope, receive), False
+        try:
+            if await self._get_in(inbox):
+                await app(scope, inbox.hand_over(), self.send)
+            has_responded = True
+        finally:
+            await inbox.close(has_responded=has_responded)
 
     async def _get_in(self, inbox: Inbox) -> bool:
-        if self._door is None:
+        quota, door, status = self.quota, self.door, 429
+        try:
+            # The limiters are first, so that a client over quota takes no place from the others.
+            if quota is not None and not quota.try_enter():
+                await _enter(quota, inbox)
+            if door is not None:
+                status, self.slot = 503, door.try_pass()
+                if self.slot is None:
+                    await self._wait_at(door, inbox)
+                if door.remote is not None:
+                    self.slot = Admission(door.remote, async_caller())
+                    await _enter(self.slot, inbox)
             return True
-        turnstile, caller, is_in = self._door.turnstile, Arrival(), False
-        self._slot = Admission(self._door.with_turnstile, caller)
-        turnstile.hear_join(caller)
-        try:
-            is_in = await self._pass(self._slot, inbox)
-        finally:
-            turnstile.hear_leave(caller, is_lost=not is_in)
-        return is_in
-
-    async def _pass(self, admission: Admission, inbox: Inbox) -> bool:
-        """Enter the limiters or the bulkhead, or else give everything back and refuse."""
-        retry_after, is_in = None, False
-        try:
-            with anyio.CancelScope() as presence:
-                inbox.on_disconnect = presence.cancel
-                try:
-                    await admission.enter()
-                    is_in = not presence.cancel_called
-                except RejectedError as rejection:
-                    retry_after = rejection.retry_after
-                    await report_rejection(admission.caller, admission.lineup.guards[0], rejection)
-                except OutOfTime:
-                    pass
-        finally:
-            inbox.on_disconnect = None
-            if not is_in:
-                await _both(_give_back(self._slot), _give_back(self._quota))
-        if not is_in:
-            # Also if the client has left: middleware further out expects a response.
-            status = 429 if admission is self._quota else 503
-            await refuse(self._send, status, retry_after, may_fail=presence.cancel_called)
-        return is_in
-
-    # Serving.
-
-    async def _serve(self, receive: Receive) -> None:
-        try:
-            await self._app(self._scope, receive, self.send)
         except BaseException as error:
-            await _both(_fail(self._slot, error), _fail(self._quota, error))
-            if self._head is not None or (answer := _answer_to(error)) is None:
+            await _both(_release(self.slot, UNUSED), _release(quota, UNUSED))
+            if not isinstance(error, RejectedError | OutOfTime | ClientLeft):
                 raise
-            return await refuse(self._send, *answer)
-        for admission in (self._slot, self._quota):
-            if admission and admission.tickets and (pending := admission.release(SUCCESS)):
-                await pending
+            if isinstance(error, RejectedError):
+                guard = (
+                    door.bulkhead if door and status == 503 else quota and quota.lineup.guards[0]
+                )
+                await report_rejection(async_caller(), cast(InnerGuard, guard), error)
+            retry_after = getattr(error, "retry_after", None)
+        # Also if the client has left: middleware further out expects a response.
+        inbox.hand_over()
+        await refuse(self.forward, status, retry_after, may_fail=inbox.has_left)
+        return False
+
+    async def _wait_at(self, door: Door, inbox: Inbox) -> None:
+        async def wait() -> None:
+            self.slot = await door.wait(place)
+
+        place = door.join(self.priority)
+        try:
+            # To watch the client costs more than all the rest of a refusal.
+            await (wait() if place.is_brief else inbox.watch(wait))
+        finally:
+            door.leave(place, is_lost=self.slot is None)
+
+    # The response.
 
     async def send(self, message: Any) -> None:
-        if message["type"] == "http.response.start":
+        kind = message["type"]
+        if kind == "http.response.start":
             self._head = message
-        await self._send(message)
-        if message["type"] not in _BODIES:
+        await self.forward(message)
+        if kind not in _BODIES:
             return
-        slot, pending = self._slot, None
+        if self.limit is not None:  # it would cut a stream short
+            self.limit.end()
+        slot, door, verdict = self.slot, self.door, SUCCESS
         if not message.get("more_body"):
-            self.close()
-            pending = slot and slot.release(SUCCESS)
-        elif slot and slot.tickets and self._is_long_stream():
-            pending = slot.release(NEUTRAL)
-        if pending:
+            self.is_open = False  # what still runs, such as a background task, is not part of it
+        elif slot is not None and self._is_long_stream():
+            verdict = NEUTRAL
+        else:
+            return
+        self.slot = None
+        if slot is None:
+            return
+        if door is not None and slot is door.reusable:
+            door.spare = slot
+        elif pending := slot.release(verdict):
             await pending
+
+    async def finish(self) -> None:
+        await _both(_release(self.slot, SUCCESS), _release(self.quota, SUCCESS))
+
+    async def fail(self, error: BaseException) -> bool:
+        """Exit the guards, and return whether the client could be given an answer to `error`."""
+        await _both(_fail(self.slot, error), _fail(self.quota, error))
+        if self._head is not None or (answer := _answer_to(error)) is None:
+            return False
+        await refuse(self.forward, *answer)
+        return True
 
     def _is_long_stream(self) -> bool:
         """A limit that was learned from short requests would be used up by a few of these."""
-        if self._door is None or not self._door.is_adaptive:
+        if self.door is None or not self.door.is_adaptive:
             return False
         self._streams_since = min(self._streams_since, now := read_clock())
-        has_events = _header(self._head or {}, b"content-type").startswith(b"text/event-stream")
+        has_events = header(self._head or {}, b"content-type").startswith(b"text/event-stream")
         return has_events or now - self._streams_since >= _LONG_STREAM
 
 
-def _header(message: Scope, name: bytes) -> bytes:
-    return next((value for key, value in message.get("headers", ()) if key == name), b"")
+def _enter(admission: Admission, inbox: Inbox) -> Awaitable[None]:
+    may_queue = any(each.max_wait and each.max_waiters for each in admission.lineup.guards)
+    return inbox.watch(admission.enter) if may_queue else admission.enter()
 
 
 async def _both(first: Awaitable[None], second: Awaitable[None]) -> None:
@@ -202,13 +157,13 @@ async def _both(first: Awaitable[None], second: Awaitable[None]) -> None:
         await second
 
 
-async def _give_back(admission: Admission | None) -> None:
-    if admission is not None and (pending := admission.release(UNUSED)):
+async def _release(admission: Admission | None, verdict: Verdict) -> None:
+    if admission is not None and (pending := admission.release(verdict)):
         await pending
 
 
 async def _fail(admission: Admission | None, error: BaseException) -> None:
-    """Only a guard with `on` hears of an error, or a dependency's hint would pause our own limiter."""
+    """Only a guard with `on` hears of an error: a dependency's hint must not pause our limiter."""
     if admission is None:
         return
     lineup, verdicts, outcome = admission.lineup, [], NO_OUTCOME

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from asyncio import _get_running_loop
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,25 +12,34 @@ from .._facade import inner_of
 from .._guards.protocol import InnerGuard, async_caller
 from .._guards.shells import Shell
 from .._patterns.keyed import Keyed
-from .._run.admission import Lineup
-from .._runtime import current_clock
-from .._runtime.context import Change, Limit, Priority, clean_priority, seconds_until
+from .._run.admission import Admission, Lineup
+from .._runtime import current_clock, running_loop
+from .._runtime.context import Limit, Priority, changes, clean_priority, seconds_until
+from ._door import Door
 from ._inbox import Receive
-from ._visit import App, Door, Scope, Send, Visit, refuse
+from ._visit import App, Scope, Send, Visit, refuse
 
 __all__ = ["Middleware", "client_address"]
 
 _Limiter: TypeAlias = Shell[InnerGuard] | Keyed[Any, Any]
+_USUAL = ("normal", None)
 
 
 def client_address(scope: Scope) -> str:
-    """A `key` for a limiter: the peer's address, or `""` where there is none, as on a Unix socket."""
+    """A `key` for a limiter: the peer's address, or `""` if it has none, as on a Unix socket."""
     client = scope.get("client")
     return str(client[0]) if client else ""
 
 
 class _PerThread(threading.local):
-    door: Door | None = None
+    _door: Door | None = None
+
+    def find_door(self, bulkhead: InnerGuard) -> Door:
+        if self._door is None or self._door.loop is not running_loop():
+            if self._door is not None:
+                self._door.free_spare()
+            self._door = Door(bulkhead)
+        return self._door
 
 
 class Middleware:
@@ -74,44 +84,74 @@ class Middleware:
         self._key = None if key is None else callback("key", key)
         self._priority = None if priority is None else callback("priority", priority)
         self._deadline = None if deadline is None else _deadline_reader(deadline)
-        self._is_exempt = None if exempt is None else _exempt_test(exempt)
+        self._is_exempt = callback("exempt", exempt) if callable(exempt) else None
+        self._exempt_paths = _paths(() if exempt is None or callable(exempt) else exempt)
         self._thread = _PerThread()
+        self._door: Door | None = None  # that of the latest request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        caller, door = async_caller(), None
+        # Every call that is made here shows in the throughput of a cheap handler.
+        door = self._door
         if self._bulkhead is not None:
-            door, loop = self._thread.door, caller.runtime.loop()
-            if door is None or door.loop is not loop:
-                door = self._thread.door = Door(inner_of(self._bulkhead), loop)
-            door.turnstile.machine.has_arrival = True  # whatever becomes of it
+            if door is None or door.loop is not _get_running_loop():
+                door = self._door = self._thread.find_door(inner_of(self._bulkhead))
+            door.turns.has_arrival = True  # whatever becomes of it
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
 
-        lineup, level, seconds = None, None, math.inf
-        if self._is_exempt is not None and self._is_exempt(scope):
-            door = None
-        else:
-            lineup = self._lineup
-            if self._key is not None:
-                key = self._key(scope)
+        visit, outer, paths = Visit(), changes.get(), self._exempt_paths
+        visit.forward = send
+        # A server may start a request in the context of the connection's last one.
+        if outer is not None and self._priority is None and getattr(outer, "is_open", True):
+            visit.priority = outer.situation.priority
+        if not (
+            (
+                paths
+                and (
+                    scope["path"] in paths or (scope.get("root_path") and _app_path(scope) in paths)
+                )
+            )
+            or (self._is_exempt is not None and self._is_exempt(scope))
+        ):
+            visit.door = door
+            if self._priority is not None and (level := self._priority(scope)) not in _USUAL:
+                visit.priority = clean_priority(level)
+            if self._limiters:
                 # Referred to until the request ends, so that a `Keyed` knows that they are in use.
-                own = [each[key] if isinstance(each, Keyed) else each for each in self._limiters]
-                lineup = _lineup(list(dict.fromkeys(own)))
-            if self._priority is not None and (chosen := self._priority(scope)) is not None:
-                level = clean_priority(chosen)
+                limiters = self._limiters_for(scope)
+                lineup = self._lineup if self._key is None else None
+                visit.quota = Admission(lineup or _lineup(limiters), async_caller())
             if self._deadline is not None and (given := self._deadline(scope)) is not None:
-                seconds = seconds_until("deadline", given)
-                if not seconds:
+                if not (seconds := seconds_until("deadline", given)):
                     return await refuse(send, 504)
-
-        visit = Visit(self.app, scope, send, door)
-        with Change(priority=level, request=visit):
-            if seconds < math.inf:
                 visit.limit = Limit(seconds, current_clock())
-            try:
-                await visit.run(receive, lineup, caller)
-            finally:
-                visit.close()
+
+        changes.set(visit)
+        try:
+            if visit.door is not None and visit.quota is None and visit.door.remote is None:
+                visit.slot = visit.door.try_pass()
+            if visit.slot is not None:
+                await self.app(scope, receive, visit.send)
+            else:
+                await visit.run(self.app, scope, receive)
+        except BaseException as error:
+            if not await visit.fail(error):
+                raise
+        else:
+            if visit.slot is not None or visit.quota is not None:
+                await visit.finish()
+        finally:
+            visit.is_open = False
+            changes.set(outer)
+            if visit.limit is not None:
+                visit.limit.end()
+
+    def _limiters_for(self, scope: Scope) -> list[Any]:
+        if self._key is None:
+            return self._limiters
+        key = self._key(scope)
+        found = [each[key] if isinstance(each, Keyed) else each for each in self._limiters]
+        return list(dict.fromkeys(found))  # a factory may give one of the others
 
     def __repr__(self) -> str:
         limiter = self._limiters[0] if len(self._limiters) == 1 else self._limiters or None
@@ -140,16 +180,14 @@ def _deadline_reader(deadline: Any) -> Callable[[Scope], Any]:
     return lambda scope: seconds
 
 
-def _exempt_test(exempt: Any) -> Callable[[Scope], object]:
-    if callable(exempt):
-        return callback("exempt", exempt)  # type: ignore[no-any-return]
+def _paths(exempt: Any) -> frozenset[str]:
+    """Each with and without a slash at its end."""
     given = list(exempt) if isinstance(exempt, Collection) and type(exempt) is not str else [exempt]
     if not all(isinstance(path, str) and path.startswith("/") for path in given):
         raise TypeError(f"exempt must be paths such as '/health', or a function, not {exempt!r}")
-    paths = {path.rstrip("/") for path in given}
+    return frozenset(path.rstrip("/") + end for path in given for end in ("", "/"))
 
-    def is_exempt(scope: Scope) -> object:
-        path, root = scope["path"].rstrip("/"), scope.get("root_path")
-        return path in paths or (root and path.removeprefix(root.rstrip("/")) in paths)
 
-    return is_exempt
+def _app_path(scope: Scope) -> str:
+    """The path as the application's routes give it."""
+    return str(scope["path"].removeprefix(scope["root_path"].rstrip("/")))
