@@ -63,6 +63,7 @@ _LOGIN_REFUSED = re.compile(
 _CONNECTION_ENDED = re.compile(
     r"connection (is|was|already|socket) (closed|lost|bad)|closed the connection|no connection to"
     r"|terminating connection|could not (receive|send) data|ssl (syscall|connection|error)"
+    r"|another operation \(2\)"  # asyncpg, between the server's last error and its hanging up
 )
 
 

@@ -1,9 +1,10 @@
 import os
+from unittest import mock
 
 import pytest
 
 from ..http.server import Server
-from . import drivers
+from . import drivers, sdks
 from .postgres import PROGRAMS, postgres_server
 
 
@@ -14,14 +15,10 @@ def server():
 
 
 @pytest.fixture(autouse=True)
-def no_real_account(monkeypatch):
-    """Keep the SDKs from this machine's credentials, proxies and metadata service."""
-    for name in list(os.environ):
-        if name.upper().startswith(("AWS_", "OPENAI_", "ANTHROPIC_")) or "PROXY" in name.upper():
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+def no_real_account():
+    with mock.patch.dict(os.environ):
+        sdks.forget_accounts(os.environ)
+        yield
 
 
 @pytest.fixture(scope="session")

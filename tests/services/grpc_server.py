@@ -1,5 +1,7 @@
 """A real gRPC server on loopback that follows a script. Its messages are plain bytes."""
 
+import asyncio
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -73,3 +75,11 @@ class Server:
             context.set_trailing_metadata([("grpc-retry-pushback-ms", answer.pushback)])
         if answer.code is not grpc.StatusCode.OK:
             context.abort(answer.code, answer.details)
+
+
+def on_asyncio(test):
+    """Run an async test in `asyncio.run`.
+
+    grpcio may hand a loop an event of one that is closed. asyncio logs that; anyio's runner fails.
+    """
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import ssl
 import struct
 import urllib.request
@@ -14,6 +15,15 @@ from ..http.server import Reply
 
 AWS_ACCOUNT = {"aws_access_key_id": "x", "aws_secret_access_key": "x", "region_name": "eu-west-1"}
 MESSAGES = [{"role": "user", "content": "Hello"}]
+
+
+def forget_accounts(environment):
+    """Keep the SDKs from this machine's credentials, proxies and metadata service."""
+    for name in list(environment):
+        if name.upper().startswith(("AWS_", "OPENAI_", "ANTHROPIC_")) or "PROXY" in name.upper():
+            del environment[name]
+    environment["AWS_EC2_METADATA_DISABLED"] = "true"
+    environment["AWS_CONFIG_FILE"] = environment["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
 
 def json_reply(status, body, headers=()):
@@ -46,7 +56,7 @@ def aws(service, url, own_retries):
     session = _aws_session()
     from botocore.config import Config
 
-    retries = {"mode": "standard", "total_max_attempts": 3 if own_retries else 1}
+    retries = {"mode": "legacy"} if own_retries else {"total_max_attempts": 1}  # its most patient
     client = session.client(service, endpoint_url=url, config=Config(retries=retries))
     return contextlib.closing(client)
 
@@ -118,7 +128,8 @@ def azure(url, own_retries):
     from azure.core.pipeline.policies import RetryPolicy
     from azure.core.rest import HttpRequest
 
-    with core.PipelineClient(url, policies=[RetryPolicy(retry_total=2 * own_retries)]) as client:
+    retries = RetryPolicy() if own_retries else RetryPolicy(retry_total=0)
+    with core.PipelineClient(url, policies=[retries]) as client:
         client.send_request(HttpRequest("GET", url)).raise_for_status()
 
 
@@ -133,7 +144,7 @@ def google(url, own_retries):
         if response.status_code >= 400:
             raise exceptions.from_http_response(response)
 
-    (Retry(timeout=20)(get) if own_retries else get)()
+    (Retry()(get) if own_retries else get)()
 
 
 def urlopen(url, own_retries):

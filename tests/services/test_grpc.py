@@ -14,7 +14,7 @@ from bide._timing.hints import code_of  # noqa: E402
 
 from ..cancellation.harness import WAYS, sweep  # noqa: E402
 from ..redis.server import free_port, wait_until  # noqa: E402
-from .grpc_server import OK, STREAM, UNARY, Answer, Server  # noqa: E402
+from .grpc_server import OK, STREAM, UNARY, Answer, Server, on_asyncio  # noqa: E402
 
 Code = grpc.StatusCode
 STALL = Answer(stalls=True)
@@ -27,11 +27,6 @@ QUICK_RECONNECT = [(f"grpc.{name}_reconnect_backoff_ms", 100) for name in ("init
 def server():
     with Server() as running:
         yield running
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
 
 
 def quick(**overrides):
@@ -122,6 +117,7 @@ def test_headers_commit_a_call(server, call, code):
     assert (outcome_of(call, server.address, quick(), True), len(server.seen)) == (code, 1)
 
 
+@on_asyncio
 async def test_headers_commit_an_async_stream(server):
     # grpc.aio drops the headers if it hears of the status first, so the server waits.
     server.script(Answer(Code.UNAVAILABLE, headers=[("committed", "yes")], stalls=True), OK)
@@ -230,6 +226,14 @@ def test_a_deadline_reaches_the_server_and_bounds_the_call(server, call):
 
 
 @every_call
+def test_a_handler_without_a_deadline_passes_on_none(server, call):
+    call(server.address)
+    with bide.deadline(server.seen[0]):  # what `time_remaining()` gave
+        assert call(server.address) == BOTH
+    assert server.seen[1] > 1e6
+
+
+@every_call
 def test_a_rejection_is_raised_as_it_is(server, call):
     policy = quick()
     policy.breaker.force_open()
@@ -244,11 +248,10 @@ def test_a_slow_call_is_replaced_only_if_it_is_idempotent(server, call, settings
     server.script(STALL, OK)
     assert call(server.address, quick(attempts=100, **settings), True, timeout=20) == BOTH
 
-    server.script(STALL, OK)
-    server.seen.clear()
-    with pytest.raises(TimeoutError):
-        call(server.address, quick(total_timeout=0.15, **settings))
-    assert len(server.seen) <= 1
+    with Server() as other, pytest.raises(TimeoutError):
+        other.script(STALL, OK)
+        call(other.address, quick(total_timeout=0.15, **settings))
+    assert len(other.seen) <= 1
 
 
 def test_a_future_and_a_stream_start_without_blocking_and_can_be_cancelled(server):
@@ -294,6 +297,7 @@ def test_an_idle_stream_gives_its_headers_and_holds_its_slot_until_it_is_dropped
         wait_until(lambda: server.hangups == 1 and policy.bulkhead.statistics().in_use == 0)
 
 
+@on_asyncio
 async def test_an_idle_async_stream_does_the_same_until_it_is_cancelled(server):
     server.script(Answer(headers=(), stalls=True))
     policy = quick(bulkhead=bide.Bulkhead(1), attempt_timeout=20)
@@ -307,6 +311,7 @@ async def test_an_idle_async_stream_does_the_same_until_it_is_cancelled(server):
             assert await call.code() == Code.CANCELLED
 
 
+@on_asyncio
 async def test_a_stream_that_is_dropped_frees_its_slot(server):
     server.script(Answer(items=[b"one"], stalls=True))
     policy = quick(bulkhead=bide.Bulkhead(1))
@@ -319,6 +324,7 @@ async def test_a_stream_that_is_dropped_frees_its_slot(server):
                 await asyncio.sleep(0.01)
 
 
+@on_asyncio
 async def test_an_outer_timeout_for_each_item_is_no_limit_on_the_stream(server):
     async with aio_channel_to(server.address) as channel:
         outer = bide.retrying(on=(), attempt_timeout=20)
@@ -349,7 +355,7 @@ def test_other_interceptors_may_stand_on_either_side(server):
     assert inner.codes == [Code.UNAVAILABLE, Code.OK]
 
 
-@pytest.mark.parametrize("way", WAYS[1:])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("method", [UNARY, STREAM])
 def test_cancelled_at_every_point(server, method, way):
     bulkhead = bide.Bulkhead(1)
@@ -385,6 +391,7 @@ def test_cancelled_at_every_point(server, method, way):
         ({"total_timeout": 0.02}, bide.TotalTimeoutError),
     ],
 )
+@on_asyncio
 async def test_a_timeout_is_not_hidden_by_grpcs_own_cancellation(server, settings, expected):
     server.script(STALL)
     async with grpc.aio.insecure_channel(server.address) as channel:
@@ -398,6 +405,7 @@ async def test_a_timeout_is_not_hidden_by_grpcs_own_cancellation(server, setting
     assert asyncio.current_task().cancelling() == 0
 
 
+@on_asyncio
 async def test_nor_is_a_hedges_winner(server):
     server.script(STALL, OK)
     async with grpc.aio.insecure_channel(server.address) as channel:

@@ -1,14 +1,19 @@
 """The manual's recipes, run against real servers."""
 
+import asyncio
 import contextlib
 import types
 
+import anyio
+import httpx2
 import pytest
 
+from benchmarks.services import WAYS, Overloaded, Spent, ask_all, survives
 from bide.testing import instant
 
 from ..http.server import RESET, Reply
 from ..test_docs import ROOT, blocks_of
+from . import sdks
 from .postgres import Proxy
 from .sdks import event_stream, json_reply
 
@@ -31,7 +36,8 @@ async def test_an_overload_inside_a_stream(page, server, anyio_backend):
     overload = ("error", {"type": "error", "error": {"type": "overloaded_error"}})
     page.llm.base_url = server.script(event_stream(stop, overload), event_stream(stop))
     async with page.llm:
-        assert [event.type for event in await page.ask("Hello")] == ["message_stop"]
+        with instant():
+            assert [event.type for event in await page.ask("Hello")] == ["message_stop"]
     assert len(server.seen) == 2
 
 
@@ -40,7 +46,7 @@ async def test_bides_client_inside_an_sdk_stops_at_spent_credit(page, server, an
     spent = json_reply(429, {"error": {"code": "insufficient_quota"}})
     page.gpt.base_url = server.script(json_reply(529, {}), spent)
     async with page.gpt:
-        with pytest.raises(page.openai.RateLimitError):
+        with instant(), pytest.raises(page.openai.RateLimitError):
             await page.gpt.chat.completions.create(model="model", messages=[])
     assert len(server.seen) == 2
 
@@ -67,24 +73,27 @@ def test_a_refund_keeps_its_key(page, server):
     assert [seen.headers["Idempotency-Key"] for seen in server.seen] == ["refund-7"] * 2
 
 
-@on_asyncio
-async def test_the_grpc_channels(page, anyio_backend):
+def test_the_grpc_channels(page):
     from .grpc_server import OK, UNARY, Server
+
+    async def call_async():
+        async with page.open_async_channel(server.address) as channel:
+            await channel.unary_unary(UNARY)(b"")
 
     assert (page.is_read("/shop.Stock/GetItem"), page.is_read("/shop.Get/Order")) == (True, False)
     with Server() as server:
         with page.open_channel(server.address) as channel:
-            assert channel.unary_unary(UNARY)(b"") == b"one two"
+            stock = types.SimpleNamespace(GetItem=channel.unary_unary(UNARY))
+            context = types.SimpleNamespace(time_remaining=lambda: 20)
+            assert page.Shop(stock).GetItem(b"", context) == b"one two"
+        assert server.seen[0] < 21
         server.script(page.grpc.StatusCode.UNAVAILABLE, OK)
-        async with page.open_async_channel(server.address) as channel:
-            with pytest.raises(page.grpc.RpcError):
-                await channel.unary_unary(UNARY)(b"")
+        with pytest.raises(page.grpc.RpcError):
+            asyncio.run(call_async())
 
 
 @on_asyncio
 async def test_reservations(page, postgres, anyio_backend):
-    import asyncio
-
     import asyncpg
 
     async with asyncpg.create_pool(postgres.url, min_size=3, max_size=3) as pool:
@@ -105,21 +114,38 @@ def test_an_order_is_placed_once_wherever_the_connection_is_lost(page, postgres,
     assert orders() == 1
 
 
-async def test_no_prompt_is_lost_to_two_seconds_of_overload(anyio_backend):
-    pytest.importorskip("anthropic")
-    import httpx2
+async def in_process(model, way, prompts):
+    """Return how many prompts were answered, and the virtual seconds that it took."""
+    pytest.importorskip(model.sdk)
 
-    from benchmarks.services import WAYS, Model, ask_all
+    async def handle(request):
+        status, body = await model.answer()
+        return httpx2.Response(status, json=body)
 
-    async def answered(way):
-        model = Model(prompts=100)
+    began, transport = anyio.current_time(), httpx2.MockTransport(handle)
+    answered = await ask_all(model.sdk, way, prompts, "http://127.0.0.1", transport=transport)
+    return answered, anyio.current_time() - began
 
-        async def handle(request):
-            status, body = await model.answer()
-            return httpx2.Response(status, json=body)
 
-        return await ask_all(way, 100, "http://127.0.0.1", transport=httpx2.MockTransport(handle))
+@pytest.mark.parametrize("way", list(WAYS)[2:])
+async def test_no_prompt_is_lost_to_two_seconds_of_overload(way):
+    assert (await in_process(Overloaded(100), way, 100))[0] == 100
 
-    unprotected, _, around, inside = WAYS
-    assert await answered(unprotected) < 50
-    assert await answered(around) == await answered(inside) == 100
+
+async def test_most_are_lost_without_retries():
+    assert (await in_process(Overloaded(100), "no retries", 100))[0] < 50
+
+
+@pytest.mark.parametrize("way", list(WAYS)[2:])
+async def test_spent_credit_stalls_nothing(way):
+    model = Spent()
+    assert (await in_process(model, way, 20), model.requests) == ((0, 0), 20)
+
+
+@pytest.mark.parametrize(
+    ("call", "seconds"), [(sdks.openai, 2), (sdks.azure, 5), (sdks.dynamodb, 26)]
+)
+def test_the_recipe_outlasts_an_outage_that_the_sdk_gives_up_on(page, server, call, seconds):
+    policy = page.patient if call is sdks.dynamodb else page.for_sdk("service")
+    assert survives(server, call, policy, seconds)
+    assert not survives(server, call, None, seconds)

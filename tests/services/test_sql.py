@@ -107,6 +107,8 @@ def test_a_commit_whose_reply_is_late_is_not_repeated(postgres, orders, connect,
     async def main(proxy):
         async with connect(proxy.url) as commit:
             call = asyncio.ensure_future(policy.call(lambda: calls.append(None) or commit(INSERT)))
+            while not (calls or call.done()):
+                await asyncio.sleep(0)
             # A cancelled driver waits for the server to finish, so the reply must come in the end.
             await asyncio.wait([call], timeout=0.15)
             proxy.resume()
@@ -176,6 +178,14 @@ def test_a_connection_that_died_while_idle_fails_at_begin_and_is_replaced(postgr
             bide.sql.policy(), on_the_stale_one, lambda: drivers.psycopg(postgres.url, INSERT)
         )
     assert (outcome, orders()) == ((2, None), 1)
+
+
+def test_asyncpg_used_between_the_servers_last_error_and_its_hanging_up():
+    error = pytest.importorskip("asyncpg").InternalClientError
+    assert bide.sql.outage(error("cannot switch to state 15; another operation (2) is in progress"))
+    assert not bide.sql.outage(
+        error("cannot switch to state 15; another operation (15) is in progress")
+    )
 
 
 def test_every_transaction_on_a_hot_row_succeeds(postgres):

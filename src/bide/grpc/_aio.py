@@ -48,7 +48,8 @@ class _AsyncRpc(Rpc):
         return await self.continuation(aio.ClientCallDetails(method, timeout, *rest), self.request)
 
     async def response_of(self, call: Any) -> Any:
-        return await call
+        # Cancelled directly, a call raises a new CancelledError that no cancel scope knows.
+        return await asyncio.shield(call)
 
     async def details_of(self, call: Any) -> Any:
         return await call.details()

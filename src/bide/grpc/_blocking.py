@@ -103,7 +103,7 @@ class _BlockingRpc(Rpc):
 
     async def stream_of(self, call: Any, attempt: Attempt) -> "_Stream":
         stream = _Stream(call)
-        if not wait([stream.headers], attempt.time_left).done:
+        if not wait([stream.headers], self.timeout(attempt.time_left)).done:
             raise self.failure(Code.DEADLINE_EXCEEDED, "Deadline Exceeded")
         if not stream.headers.result() and wait([stream.first], self.status_lag(attempt)).done:
             error = stream.first.exception()

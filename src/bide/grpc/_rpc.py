@@ -27,6 +27,8 @@ Code = grpc.StatusCode
 
 _NO_SUCH_METHOD = "/bide.Connectivity/Check"
 _CHECK_TIMEOUT = 1.0
+# A handler whose call has no deadline is told of 9e18 s, which would overflow a timer.
+_NEVER = 1e9
 # grpcio shows a status that came without headers as empty headers, and the status just after them.
 _STATUS_LAG = 0.25
 
@@ -120,7 +122,7 @@ class Rpc(Operation):
     async def start(self, attempt: Attempt) -> Any:
         self._is_unsent = False
         # A policy's timeouts end with the attempt, and a stream goes on after it.
-        timeout = self._timeout(None if self.may_outlast else attempt.time_left)
+        timeout = self.timeout(None if self.may_outlast else attempt.time_left)
         call = await self.send(self.details.method, timeout)
         try:
             if self.may_outlast:
@@ -134,9 +136,10 @@ class Rpc(Operation):
         self._answers.append((response, call))
         return response
 
-    def _timeout(self, *others: float | None) -> float | None:
+    def timeout(self, *others: float | None) -> float | None:
+        """The seconds until the call's deadline, or the shortest of `others` if that is sooner."""
         seconds = min(each for each in (self._due - read_clock(), *others) if each is not None)
-        return None if seconds == math.inf else max(0.0, seconds)
+        return None if seconds > _NEVER else max(0.0, seconds)
 
     async def _is_channels_own(self, error: Any, attempt: Attempt) -> bool:
         """A handler that passes on the failure of a call of its own gives the very same status.
@@ -146,7 +149,7 @@ class Rpc(Operation):
         if error.details() != self._client.own_failure:
             is_bytes = isinstance(self.details.method, bytes)
             method = _NO_SUCH_METHOD.encode() if is_bytes else _NO_SUCH_METHOD
-            check = await self.send(method, self._timeout(_CHECK_TIMEOUT, attempt.time_left))
+            check = await self.send(method, self.timeout(_CHECK_TIMEOUT, attempt.time_left))
             try:
                 if not _rules.is_unconnected_text(await self.details_of(check)):
                     return False
