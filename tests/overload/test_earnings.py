@@ -39,4 +39,4 @@ def test_large_savings_fade_and_small_ones_do_not(spent):
 
 def test_a_long_calm_pays_for_a_short_storm_only(spent):
     spent.earned += 3600 * 100 * SUCCESS_EARNS  # an hour at 100 calls a second
-    assert spent.balance(3600) == pytest.approx(625, rel=0.01)
+    assert spent.balance(3600) == pytest.approx(25 + 20 * 100 * SUCCESS_EARNS, rel=0.01)

@@ -125,8 +125,8 @@ def test_calls_that_hang_among_successes_do_not_open_it():
 @pytest.mark.parametrize(
     ("settings", "calls", "seconds", "is_closed"),
     [
-        ({}, 5, 1.6, False),
-        ({}, 5, 1.4, True),
+        ({}, 5, 1.3, False),
+        ({}, 5, 1.2, True),
         ({}, 4, 99, True),
         ({"latency": 3}, 5, 14, True),
         ({"latency": 3}, 5, 16, False),
@@ -182,7 +182,7 @@ def test_a_probe_that_hangs_is_followed_by_another():
     hung = driver.begin()
     assert (driver.circuit.delay(driver.now), driver.circuit.recheck_in(driver.now)) == (
         inf,
-        pytest.approx(1.5),
+        pytest.approx(2),
     )
     driver.now += 2
     assert driver.circuit.delay(driver.now) == 0

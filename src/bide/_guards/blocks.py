@@ -29,16 +29,18 @@ def _helper_of(frame: FrameType) -> int:
 
 
 class Blocks:
-    __slots__ = ("_helpers_of_task", "by_frame", "by_helper")
+    __slots__ = ("_helpers_of_task", "by_frame", "by_helper", "passes")
 
     def __init__(self) -> None:
         # No lock is needed for these, as whoever pops a block owns it.
         self.by_frame: dict[int, Block] = {}
         self.by_helper: dict[int, Block] = {}
+        # For blocks that share a ticket, and so need not be told apart.
+        self.passes: list[Ticket] = []
         self._helpers_of_task: dict[int, dict[int, None]] = {}
 
     def __len__(self) -> int:
-        return len(self.by_frame) + len(self.by_helper)
+        return len(self.by_frame) + len(self.by_helper) + len(self.passes)
 
     def open(self, frame: FrameType, ticket: Ticket, baseline: Any, task: int) -> None:
         if frame.f_code.co_name not in _HELPERS:

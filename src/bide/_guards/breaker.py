@@ -18,7 +18,7 @@ from .circuit_setup import make_circuit, result_of, verdict_on
 from .gate import Gate, wait_at
 from .outage import Result
 from .outage_wait import outage_wait_left, spare_attempt
-from .period import Permit
+from .period import Pass, Permit
 from .permits import CALL, CHECK, UNCOUNTED, Permits
 from .protocol import (
     FAILURE,
@@ -61,9 +61,10 @@ class BreakerStatistics:
 
 
 class BreakerGate(Gate[Permits], InnerBreaker):
-    """A ticket is a `Permit`, or a number for a call that the circuit's `Sampler` let pass."""
+    """A ticket is a `Permit`, or the circuit's `Pass`."""
 
     rejected_error = CircuitOpenError
+    free_ticket: Pass
     reported_as: InnerGuard | None = None  # a guard that holds this one
 
     def __init__(
@@ -73,17 +74,15 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         given = 0 if max_wait is UNSET else max_wait
         super().__init__(permits, name, given, watches_crowd=max_wait is UNSET)
         self.on = None if on is None else matcher(on)
-        self.circuit, self._sampler = permits.circuit, permits.circuit.sampler
+        self.circuit, self.free_ticket = permits.circuit, permits.circuit.free_pass
 
     def is_passable(self) -> bool:
-        return (self._sampler.is_skipping or self.circuit.is_free) and not self.queue.line
+        return (self.free_ticket.is_valid or self.circuit.is_free) and not self.queue.line
 
     def try_enter(self, caller: InnerCaller, cost: float = CALL) -> Ticket | None:
-        sampler = self._sampler
-        serial = sampler.serial + 1
-        if serial <= sampler.untimed_until and serial - sampler.successes <= sampler.backlog:
-            sampler.serial = serial
-            return serial
+        if (ticket := self.free_ticket).spare > 0:
+            ticket.spare -= 1
+            return ticket
         if not self.circuit.is_free:
             return None
         with LOCK:
@@ -93,39 +92,42 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         return None
 
     async def enter(self, caller: InnerCaller, cost: float = CALL) -> Ticket:
-        try:
+        with LOCK:
             ticket = self._admit_now(caller, cost, is_next=not self.queue.line)
-            if ticket is None:
-                self.announce()
-                [ticket] = await wait_at((self,), (cost,), caller)
-        except RejectedError:
+            is_refused = ticket is None and not self.queue.line and not self._may_queue(caller)
+            wait = self.circuit.delay(self.queue.clock()) if is_refused else 0.0
+        if ticket is None:
             self.announce()
-            raise
+            if wait:
+                raise self.rejection(wait)
+            [ticket] = await wait_at((self,), (cost,), caller)
         return self._admitted(ticket)
 
     async def check(self, caller: InnerCaller) -> None:
         await self.enter(caller, CHECK)
 
     async def permit(self, caller: InnerCaller) -> Ticket | None:
-        ticket = self._admit_now(caller, CALL, is_next=True)
+        with LOCK:
+            ticket = self._admit_now(caller, CALL, is_next=True)
         return ticket and self._admitted(ticket)
 
     def _admit_now(self, caller: InnerCaller, cost: float, *, is_next: bool) -> Permit | None:
-        with LOCK:
-            now = self.queue.now()
-            if not self.machine.delay(now, cost) and is_next:
-                return self.machine.debit(now, cost)
-            if nesting.holds(self):
-                return UNCOUNTED
-            # The ramp only delays calls, so it lets those pass that it would have to refuse.
-            if self.circuit.state is CLOSED and not self._may_queue(caller):
-                return self.machine.debit(now, cost)
+        now = self.queue.now()
+        if not self.machine.delay(now, cost) and is_next:
+            return self.machine.debit(now, cost)
+        if nesting.holds(self):
+            return UNCOUNTED
+        # The ramp only delays calls, so it lets those pass that it would have to refuse.
+        if self.circuit.state is CLOSED and not self._may_queue(caller):
+            return self.machine.debit(now, cost)
         return None
 
     def _may_queue(self, caller: InnerCaller) -> bool:
         if not caller.may_wait:
             return False
-        return self.max_wait > 0 if self.is_certain else self._wait_by_default(caller, 0.0) > 0
+        if self.is_certain:
+            return self.max_wait > 0
+        return caller.may_retry and self._wait_by_default(caller, 0.0) > 0
 
     def _admitted(self, permit: Permit) -> Permit:
         try:
@@ -161,22 +163,23 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         return NEUTRAL if outcome.is_cut_short and is_unfair else verdict_on(outcome, self.on)
 
     def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
-        if type(ticket) is int:
-            if verdict is SUCCESS and ticket > self._sampler.clean_after:
-                self._sampler.successes += 1
-                return
-        elif ticket is UNCOUNTED:
+        if type(ticket) is Pass and verdict is SUCCESS and ticket.succeed():
+            return
+        if ticket is UNCOUNTED:
             return
         nesting.release(ticket)
         circuit, result = self.circuit, result_of(verdict, outcome)
         with LOCK:
             now = self.queue.now()
-            permit = circuit.permit_of(now - outcome.elapsed, ticket)
+            permit = ticket
+            if type(ticket) is Pass:
+                permit = circuit.permit_of(ticket, now - outcome.elapsed, result)
             circuit.record(now, permit, result, is_retry=outcome.caller.number > 1)
             if result is Result.SUCCESS and permit.is_timed:
                 self.durations.add(now - permit.began)
             elif verdict is FAILURE and not self.machine.shadow:
                 spare_attempt(circuit, now, outcome)
+            self.free_ticket = circuit.free_pass
             self.queue.wake_first()
         if circuit.changes:
             self.announce()

@@ -19,11 +19,12 @@ from .._runtime import EPSILON
 from .._timing.backoff import Exponential, Ladder
 from ..events import BreakerState, BreakerStateChanged, LimitChanged
 from .outage import ANSWERS, Monitor, Outage, Result
-from .period import Period, Permit, Sampler
+from .period import Pass, Period, Permit
 from .ramp import Latency
 
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN
-DEFAULT_OPEN_FOR = Exponential(0.1, 2, factor=1.6, jitter=0.3)
+_LONGEST_GAP = 2.0  # between the probes of a busy client
+DEFAULT_OPEN_FOR = Exponential(0.1, _LONGEST_GAP, factor=1.6, jitter=0.3)
 PROBE_TIMEOUT = 30.0
 
 # A fixed open time goes on growing if the circuit opens again within this time, or twice its own.
@@ -31,6 +32,8 @@ _HEALTHY_SPELL = 10.0
 # If nobody came to probe for this long, it is not known that the outage went on.
 _UNWATCHED = 30.0
 _WIDESPREAD = 3
+# Calls that come closer together than this are not all timed.
+_FAST = 0.004
 # Retries that get a 500 for this long may all be bad requests, which must not hold up the rest.
 _LONGEST_DOUBT = 8.0
 
@@ -65,19 +68,20 @@ class Circuit:
         self.consecutive_failures = 0
         self.in_flight = 0  # the timed calls of this period
         self.outstanding = 0  # and of any period
-        self.sampler = Sampler()
-        self._period_after = 0  # the serial number of the last call before this period
+        self.free_pass = Pass(None, 0)
+        self._serial = 0  # of the latest timed call
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self.latency = Latency()
         self._monitor = Monitor(self.latency, self.rules.shortest_run)
         self._outage = Outage(math.inf)
-        self._closed_at = self.sampler.timed_at = -math.inf
-        self._clock_after = self.sampler.serial  # earlier calls were timed by another clock
+        self._closed_at = self._admitted_at = self._sampled_at = -math.inf
+        self._clock_after = self._serial  # earlier calls were timed by another clock
 
     def forget_times(self) -> None:
         """Prepare for another clock. Only a circuit that was forced open stays open."""
+        self._revoke_pass()
         self._start_afresh()
         if self.state is not CLOSED and self.reopens_at < math.inf:
             self.reset()
@@ -149,15 +153,15 @@ class Circuit:
             return self.probes[0].began + min(self.probe_timeout, self._failure_shows_in()) - now
         if self.state is CLOSED and self.limit < math.inf:
             # Calls that never end must not hold every place.
-            return self.sampler.timed_at + max(1.0, 2 * self.latency.recent) - now
+            return self._admitted_at + max(1.0, 2 * self.latency.recent) - now
         return math.inf
 
     @property
     def probe_timeout(self) -> float:
         if self.rules.probe_timeout is not None:
             return self.rules.probe_timeout
-        monitor = self._monitor
-        return min(PROBE_TIMEOUT, max(monitor.overdue_after, monitor.probe_gap(self._outage)))
+        gap = max(_LONGEST_GAP, self._monitor.probe_gap(self._outage))
+        return min(PROBE_TIMEOUT, max(self._monitor.overdue_after, gap))
 
     def admit(self, now: float, thread: int = 0) -> Permit:
         """Admit a call, and time it. `delay` must be 0, or the circuit closed."""
@@ -165,13 +169,13 @@ class Circuit:
             if now - self.reopens_at > _UNWATCHED:
                 self._outage = self._outage._replace(since=now)
             self._change(HALF_OPEN)
-        is_closed = self.state is CLOSED
-        may_skip = is_closed and self.limit == self.rules.slow_after == math.inf
         permit = Permit(self.period, now, thread)
-        permit.serial = self.sampler.admit_timed(now, may_skip=may_skip)
-        permit.concurrency = self.in_flight = self.in_flight + 1
+        permit.serial = self._serial = self._serial + 1
+        self._admitted_at = now
+        self.in_flight += 1
         self.outstanding += 1
-        if not is_closed:
+        permit.concurrency = self.in_flight + self.free_pass.in_flight
+        if self.state is not CLOSED:
             self.probes.append(permit)
         elif self.is_automatic:
             self._monitor.admit(now, permit.serial)
@@ -180,7 +184,7 @@ class Circuit:
     def follow(self, now: float) -> Permit:
         """A permit for the rest of a call that has been answered, such as a stream's body."""
         permit = Permit(self.period if self.state is CLOSED else None, now)
-        permit.serial, permit.is_answered = self.sampler.serial, True
+        permit.serial, permit.is_answered = self._serial, True
         return permit
 
     def _has_room(self, now: float) -> bool:
@@ -197,12 +201,12 @@ class Circuit:
 
     # Results.
 
-    def permit_of(self, began: float, ticket: Permit | int) -> Permit:
-        """The permit for a ticket, which is a number if the sampler admitted the call."""
-        if isinstance(ticket, Permit):
-            return ticket
-        permit = Permit(self.period if ticket > self._period_after else None, began)
-        permit.serial = ticket
+    def permit_of(self, ticket: Pass, began: float, result: Result) -> Permit:
+        """A permit for an untimed call. Only a failure may count as one of the latest calls."""
+        permit = Permit(ticket.period, began)
+        is_old = result in ANSWERS or began < self._sampled_at
+        permit.serial = ticket.serial if is_old else self._serial
+        ticket.places -= 1
         return permit
 
     def record(self, now: float, permit: Permit, result: Result, *, is_retry: bool = False) -> None:
@@ -213,7 +217,7 @@ class Circuit:
         if permit.is_timed:
             self.outstanding -= 1
             self.in_flight -= counts
-        if permit.serial <= self._clock_after or permit.is_answered:
+        if (permit.is_timed and permit.serial <= self._clock_after) or permit.is_answered:
             permit.began, permit.concurrency = now, 0
         result = self._weigh_duration(permit, now - permit.began, result)
         if result is Result.NOTHING or (permit.is_answered and result in ANSWERS):
@@ -250,7 +254,6 @@ class Circuit:
             limit = self.limit
             outage = monitor.record(now, permit, result, self.in_flight + 1, is_retry=is_retry)
             if self.limit < limit - 1:
-                self.sampler.stop()
                 self._report_limit(limit)
         else:
             outage = Outage(now) if period.streak >= rules.consecutive else None
@@ -258,9 +261,28 @@ class Circuit:
             self._trip(now, outage, "failures" if outage.timeout == math.inf else "timeouts")
         elif calls >= rules.min_calls and failures / calls >= rules.failure_rate:
             self._trip(now, Outage(now), "failure_rate")
-        else:
-            is_clean = period.is_clean() and not monitor.run.length
-            self.sampler.clean_after = self._period_after if is_clean else math.inf
+        elif result not in ANSWERS:
+            self._revoke_pass()
+        elif result is Result.SUCCESS and permit.is_timed:
+            self._review_pass(now, permit)
+
+    def _review_pass(self, now: float, permit: Permit) -> None:
+        """After a timed success, let a call pass untimed if they are frequent and all is well."""
+        rules, self._sampled_at = self.rules, permit.began
+        is_fast = now - permit.began < _FAST * permit.concurrency
+        is_well = self.is_free and not self._monitor.run.length
+        needs_time = min(rules.slow_after, rules.window) < math.inf
+        needs_count = rules.failure_rate < math.inf and not self.period.is_clean()
+        if not (is_fast and is_well) or needs_time or needs_count:
+            return self._revoke_pass()
+        if not self.free_pass.is_valid:
+            self.free_pass = Pass(self.period, self._serial)
+        self.free_pass.add_place()
+
+    def _revoke_pass(self) -> None:
+        if self.free_pass.is_valid:
+            self._catch_up()
+            self.free_pass.revoke()
 
     def _record_probe(self, now: float, took: float, result: Result, *, is_retry: bool) -> None:
         self._count(now, result)
@@ -283,18 +305,12 @@ class Circuit:
 
     def _count(self, now: float, result: Result) -> None:
         self.period.record(now, failed=result not in ANSWERS)
-        if result in ANSWERS:
-            self.consecutive_failures = 0
-            self.sampler.note_success()
-        else:
-            self.consecutive_failures += 1
+        self.consecutive_failures = 0 if result in ANSWERS else self.consecutive_failures + 1
 
     def _catch_up(self) -> None:
-        if successes := self.sampler.take_successes():
+        if self.free_pass.is_valid and (successes := self.free_pass.take_successes()):
             self.period.successes += successes
-            self._monitor.run.end(successes)
-            self._monitor.silence.end()
-            self._monitor.struck = 0
+            self._monitor.record_untimed(successes)
 
     # Changes of state.
 
@@ -333,14 +349,12 @@ class Circuit:
     def _change(
         self, state: BreakerState, open_for: float | None = None, reason: str | None = None
     ) -> None:
-        self.sampler.stop()
-        self._catch_up()
+        self._revoke_pass()
         if state is not self.state:
             self.changes.append(BreakerStateChanged(None, self.state, state, open_for, reason))
         self.state = state
         self.period = Period(self.rules.window_calls, self.rules.window)
-        self.probes = []
-        self.in_flight, self._period_after = 0, self.sampler.serial
+        self.probes, self.in_flight = [], 0
 
     def _report_limit(self, old: float) -> None:
         """Report a ramp's start or end. Its steps, one for each call, are too many to report."""

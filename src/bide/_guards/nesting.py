@@ -22,4 +22,6 @@ def release(permit: object) -> None:
 
 
 def holds(guard: object) -> bool:
-    return any(owner == id(guard) and id(permit) in _out for owner, permit in _held.get())
+    if not (held := _held.get()):
+        return False
+    return any(owner == id(guard) and id(permit) in _out for owner, permit in held)

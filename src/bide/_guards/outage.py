@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .period import Permit
 from .ramp import Latency, Ramp
 
-SHORTEST_SILENCE = 1.5
+SHORTEST_SILENCE = 1.25
 
 
 class Result(Enum):
@@ -202,6 +202,11 @@ class Monitor:
         if not self.run.fail(now, permit, result, is_retry=is_retry):
             return None
         return Outage(now, took if timed_out else math.inf, took, self._concurrency, self.run.first)
+
+    def record_untimed(self, successes: int) -> None:
+        self.run.end(successes)
+        self.silence.end()
+        self.struck, self._interval = 0, CallInterval()
 
     def _steer_ramp(self, now: float, permit: Permit, result: Result, in_flight: int) -> None:
         ramp, took = self.ramp, now - permit.began

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 
-from .._runtime import EPSILON
 from .._timing.rolling import RollingSum
 
 
@@ -67,58 +66,56 @@ class Permit:
         return self.concurrency > 0
 
 
-class Sampler:
-    """Numbers the calls, and lets most of a fast and healthy stream pass with no lock or clock.
+class Pass:
+    """The shared ticket of a fast and healthy stream of calls, which need no lock and no clock.
 
-    A call is timed if none has been for a millisecond, or if calls pile up. The breaker admits and
-    counts the others itself, since a method call would double their cost:
-
-    - It may take the next `serial` as a ticket, up to `untimed_until`, while no more than `backlog`
-      calls lack a success.
-    - The success of a ticket above `clean_after` needs only to be added to `successes`.
+    A caller may take one of the `spare` places, and its success gives the place back. Without one,
+    the call is timed. So calls are timed as soon as they pile up, and now and then otherwise.
 
     Without the GIL two additions may count as one, which is harmless while nothing fails.
     """
 
-    __slots__ = (
-        "_taken",
-        "_timed_serial",
-        "backlog",
-        "clean_after",
-        "is_skipping",
-        "serial",
-        "successes",
-        "timed_at",
-        "untimed_until",
-    )
+    __slots__ = ("_counted", "_rounds", "is_valid", "left", "period", "places", "serial", "spare")
 
-    _INTERVAL = 0.001
-    _MOST_UNTIMED = 511
+    _ROUND = 250  # successes are counted down from this, as small numbers need no allocation
+    _ROUNDS_PER_SAMPLE = 4
 
-    def __init__(self) -> None:
-        self.serial = self._timed_serial = self.successes = self._taken = self.backlog = 0
-        self.timed_at = -math.inf
-        self.stop()
+    def __init__(self, period: Period | None, serial: int) -> None:
+        self.period, self.serial = period, serial
+        self.is_valid = period is not None
+        self.spare = self.places = self.left = self._rounds = self._counted = 0
 
-    def admit_timed(self, now: float, *, may_skip: bool) -> int:
-        serial = self.serial = self.serial + 1
-        if may_skip:
-            calls, seconds = serial - self._timed_serial, max(now - self.timed_at, EPSILON)
-            untimed = min(calls * self._INTERVAL / seconds, 2 * calls, self._MOST_UNTIMED)
-            self.untimed_until, self.backlog = serial + int(untimed), serial - self.successes
-            self.is_skipping = True
-        self.timed_at, self._timed_serial = now, serial
-        return serial
+    @property
+    def in_flight(self) -> int:
+        return max(0, self.places - self.spare)
 
-    def note_success(self) -> None:
-        """Note a success that the circuit has heard of."""
-        self.successes += 1
-        self._taken += 1
+    def succeed(self) -> bool:
+        """Count a success, or return False if the circuit must hear of it.
+
+        While `left` is above 0, a caller may take one from it and add it to `spare` itself.
+        """
+        if self.left <= 0:
+            if not self.is_valid:
+                return False
+            self._rounds += 1
+            self.left = self._ROUND
+            if not self._rounds % self._ROUNDS_PER_SAMPLE:
+                self.places, self.spare = self.in_flight - 1, -1
+        self.left -= 1
+        self.spare += 1
+        return True
+
+    # The rest needs the lock.
+
+    def add_place(self) -> None:
+        if self.spare <= 0:
+            self.places += 1
+            self.spare += 1
 
     def take_successes(self) -> int:
         """The successes that the circuit has not yet heard of."""
-        taken, self._taken = self._taken, self.successes
-        return max(0, self._taken - taken)
+        counted, self._counted = self._counted, self._rounds * self._ROUND - self.left
+        return max(0, self._counted - counted)
 
-    def stop(self) -> None:
-        self.is_skipping, self.untimed_until, self.clean_after = False, 0, math.inf
+    def revoke(self) -> None:
+        self.is_valid, self.spare, self.places, self.left = False, 0, 0, 0

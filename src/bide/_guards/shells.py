@@ -1,5 +1,6 @@
 """What makes a guard usable alone: `async with`, `with` and the decorator."""
 
+import contextlib
 import copy
 import os
 import sys
@@ -119,21 +120,28 @@ class Shell(Facade[G]):
 
     async def __aenter__(self) -> Self:
         guard = self._inner
-        if (ticket := guard.free_ticket) is None:
-            caller = async_caller()
-            may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
-            if not may_enter or (ticket := guard.try_enter(caller)) is None:
-                ticket = await enter_alone(guard, caller)
+        if (ticket := guard.free_ticket) is not None and ticket.spare > 0 and not cancel_requests():
+            ticket.spare -= 1
+            self._blocks.passes.append(ticket)
+            return self
+        caller = async_caller()
+        may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
+        if not may_enter or (ticket := guard.try_enter(caller)) is None:
+            ticket = await enter_alone(guard, caller)
         baseline = cancel_requests()
         if baseline or guard.reads_ticket:
-            self._open(sys._getframe(1), ticket, baseline, async_caller())
+            self._open(sys._getframe(1), ticket, baseline, caller)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        guard = self._inner
+        guard, blocks = self._inner, self._blocks
         ticket, baseline, task = None, 0, 0
-        if guard.reads_ticket or self._blocks.by_frame or self._blocks.by_helper:
+        if blocks.by_frame or blocks.by_helper or (guard.reads_ticket and not blocks.passes):
             ticket, baseline, task, _ = self._close(sys._getframe(1), 0)
+        elif guard.reads_ticket:
+            ticket = blocks.passes.pop()
+            if error is None and ticket.succeed():
+                return
         if error is not None:
             caller = async_caller()
             if isinstance(error, Exception) and task and task != id(caller.runtime.task()):
@@ -144,8 +152,12 @@ class Shell(Facade[G]):
 
     def __enter__(self) -> Self:
         guard = self._inner
-        ticket = guard.free_ticket or guard.try_enter(BLOCKING_CALLER)
-        if ticket is None:
+        ticket = guard.free_ticket
+        if ticket is not None and ticket.spare > 0 and sys.exception() is None:
+            ticket.spare -= 1
+            self._blocks.passes.append(ticket)
+            return self
+        if (ticket := guard.try_enter(BLOCKING_CALLER)) is None:
             ticket = run_blocking(enter_alone(guard, BLOCKING_CALLER))
         baseline = sys.exception()
         if baseline is not None or guard.reads_ticket:
@@ -153,10 +165,14 @@ class Shell(Facade[G]):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        guard = self._inner
+        guard, blocks = self._inner, self._blocks
         ticket = baseline = None
-        if guard.reads_ticket or self._blocks.by_frame or self._blocks.by_helper:
+        if blocks.by_frame or blocks.by_helper or (guard.reads_ticket and not blocks.passes):
             ticket, baseline, _, _ = self._close(sys._getframe(1), None)
+        elif guard.reads_ticket:
+            ticket = blocks.passes.pop()
+            if error is None and ticket.succeed():
+                return
         if error is not None:
             run_blocking(fail_alone(guard, ticket, BLOCKING_CALLER, baseline, error))
         elif guard.hears_success and (pending := guard.exit(ticket, SUCCESS, NO_OUTCOME)):
@@ -173,6 +189,8 @@ class Shell(Facade[G]):
             return block
         if not self._inner.reads_ticket:
             return None, no_baseline, 0, None
+        with contextlib.suppress(IndexError):
+            return self._blocks.passes.pop(), no_baseline, 0, None
         if (block := self._blocks.close_stray(id(current_task_or_thread()))) is None:
             raise RuntimeError(f"{self!r} was exited more often than it was entered")
         return block
@@ -186,7 +204,10 @@ class Shell(Facade[G]):
     def _wrap_async(self, fn: AnyFunction) -> AnyFunction:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
             guard = self._inner
-            if (ticket := guard.free_ticket) is None:
+            ticket: Ticket = guard.free_ticket
+            if ticket is not None and ticket.spare > 0:
+                ticket.spare -= 1
+            else:
                 caller = async_caller()
                 may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
                 if not may_enter or (ticket := guard.try_enter(caller)) is None:
@@ -197,6 +218,10 @@ class Shell(Facade[G]):
             except BaseException as error:
                 await fail_alone(guard, ticket, async_caller(), baseline, error)
                 raise
+            if ticket is guard.free_ticket and ticket.left > 0:
+                ticket.left -= 1
+                ticket.spare += 1
+                return result
             if guard.reads_result:
                 pending = succeed_alone(guard, ticket, result)
             else:
@@ -210,8 +235,10 @@ class Shell(Facade[G]):
     def _wrap_blocking(self, fn: AnyFunction) -> AnyFunction:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             guard, caller = self._inner, protocol.BLOCKING_CALLER
-            ticket = guard.free_ticket or guard.try_enter(caller)
-            if ticket is None:
+            ticket: Ticket = guard.free_ticket
+            if ticket is not None and ticket.spare > 0:
+                ticket.spare -= 1
+            elif (ticket := guard.try_enter(caller)) is None:
                 ticket = run_blocking(enter_alone(guard, caller))
             baseline = sys.exception()
             try:
@@ -221,6 +248,10 @@ class Shell(Facade[G]):
             except BaseException as error:
                 run_blocking(fail_alone(guard, ticket, caller, baseline, error))
                 raise
+            if ticket is guard.free_ticket and ticket.left > 0:
+                ticket.left -= 1
+                ticket.spare += 1
+                return result
             if pending := succeed_alone(guard, ticket, result):
                 run_blocking(pending)
             return result
