@@ -17,7 +17,7 @@ def spent():
 
 
 def test_the_calls_under_way_when_it_runs_out_keep_their_retries(spent):
-    assert [retries_granted(spent, 1, 0, attempt) for attempt in (1, 4, 5)] == [1000, 1000, 0]
+    assert [retries_granted(spent, 1, 0, attempt) for attempt in (1, 9, 10)] == [1000, 1000, 0]
     assert retries_granted(spent, 1, 0.5) == 0
 
 

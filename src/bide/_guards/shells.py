@@ -199,13 +199,13 @@ class Shell(Facade[G]):
         """Guard every call of a function, async or blocking."""
         return cast(F, decorate(fn, self._wrap_async, self._wrap_blocking))
 
-    # The wrappers reach shared state through modules, which cloudpickle refers to and does not copy.
+    # The wrappers reach shared state through modules, which cloudpickle does not copy.
 
     def _wrap_async(self, fn: AnyFunction) -> AnyFunction:
         async def guarded(*args: Any, **kwargs: Any) -> Any:
             guard = self._inner
-            ticket: Ticket = guard.free_ticket
-            if ticket is not None and ticket.spare > 0:
+            free: Any = guard.free_ticket
+            if (ticket := free) is not None and ticket.spare > 0:
                 ticket.spare -= 1
             else:
                 caller = async_caller()
@@ -218,7 +218,7 @@ class Shell(Facade[G]):
             except BaseException as error:
                 await fail_alone(guard, ticket, async_caller(), baseline, error)
                 raise
-            if ticket is guard.free_ticket and ticket.left > 0:
+            if ticket is free and ticket.left > 0:
                 ticket.left -= 1
                 ticket.spare += 1
                 return result
@@ -235,8 +235,8 @@ class Shell(Facade[G]):
     def _wrap_blocking(self, fn: AnyFunction) -> AnyFunction:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             guard, caller = self._inner, protocol.BLOCKING_CALLER
-            ticket: Ticket = guard.free_ticket
-            if ticket is not None and ticket.spare > 0:
+            free: Any = guard.free_ticket
+            if (ticket := free) is not None and ticket.spare > 0:
                 ticket.spare -= 1
             elif (ticket := guard.try_enter(caller)) is None:
                 ticket = run_blocking(enter_alone(guard, caller))
@@ -248,7 +248,7 @@ class Shell(Facade[G]):
             except BaseException as error:
                 run_blocking(fail_alone(guard, ticket, caller, baseline, error))
                 raise
-            if ticket is guard.free_ticket and ticket.left > 0:
+            if ticket is free and ticket.left > 0:
                 ticket.left -= 1
                 ticket.spare += 1
                 return result

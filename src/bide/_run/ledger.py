@@ -34,7 +34,8 @@ class Earnings:
     # Kept for first retries, which are likelier to succeed than those of a request that is bad.
     _RESERVED = 4
     _SHORTAGE_ENDS_AFTER = 30.0
-    _FREE_RETRIES = 4
+    # A call that may go on for ever keeps this many retries, and then one in so many seconds.
+    _FREE_RETRIES, _FREE_EVERY = 9, 2.0
 
     def __init__(self) -> None:
         self.calls = self.retries = 0
@@ -71,7 +72,8 @@ class Earnings:
             if now - self._short_at > self._SHORTAGE_ENDS_AFTER:
                 self._short_since = now
             self._short_at = now
-            if started_at > self._short_since or attempt > self._FREE_RETRIES:
+            free = self._FREE_RETRIES + (now - started_at) / self._FREE_EVERY
+            if started_at > self._short_since or attempt > free:
                 return None
             price = 0
         self._balance -= price
