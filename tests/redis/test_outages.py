@@ -319,6 +319,26 @@ async def test_distant_server_is_no_outage_by_default(fleet, server, monkeypatch
     assert not caplog.records
 
 
+@once
+async def test_server_that_is_too_distant_at_first_is_found(fleet, monkeypatch, quick_retries):
+    monkeypatch.setattr("bide.redis._health._SHORTEST_TIMEOUT", 0.01)
+    send, bucket = fleet.client.execute_command, bide.redis.TokenBucket(fleet.client, "k", 1000)
+    health = channel_of(bucket).link.health
+    health.timeout = 0.01
+
+    async def slowly(*args, **options):
+        await anyio.sleep(0.1)
+        return await send(*args, **options)
+
+    monkeypatch.setattr(fleet.client, "execute_command", slowly)
+    await bucket.acquire()
+    assert health.is_down
+    await until_idle(bucket)
+    await anyio.sleep(0.03)
+    await bucket.acquire()
+    assert not health.is_down
+
+
 @pytest.mark.parametrize("kind", ["valkey", "coredis-trio"])
 async def test_abandoned_round_trip_is_cancelled(coredis_leftovers, fleet, server, monkeypatch):
     monkeypatch.setattr("bide.redis._worker._CANCEL_AFTER", 0.02)

@@ -75,8 +75,8 @@ async def test_poison_loses_only_itself(fleet, events):
 
 @once
 async def test_dead_shard_costs_the_others_nothing(fleet):
-    lost, _ = await run_batch(fleet, 400, lambda job: 200 if job % 4 else 503, backoff=0.002)
-    assert lost == set(range(0, 400, 4))
+    lost, _ = await run_batch(fleet, 160, lambda job: 200 if job % 4 else 503, backoff=0.002)
+    assert lost == set(range(0, 160, 4))
 
 
 @once

@@ -31,6 +31,8 @@ class Health:
 
     def took(self, seconds: float) -> None:
         """Hear how long a round trip took. The quickest of the last few shows the distance."""
+        if self.timeout == _SHORTEST_TIMEOUT > _TRIPS_PER_TIMEOUT * seconds and self._round_trips:
+            return
         with LOCK:
             self._round_trips.append(seconds)
             timeout = _TRIPS_PER_TIMEOUT * min(self._round_trips)

@@ -50,9 +50,10 @@ class Link:
     def enqueue(self, channel: "Channel") -> None:
         """Give `channel` a place in a coming round trip. Called under the lock."""
         self._ready[channel] = None
-        self._timeout = min(self._timeout, channel.timeout)
-        if self.worker is not None:
-            self.worker.shorten_timeout(self._timeout)
+        if (timeout := channel.timeout) < self._timeout:
+            self._timeout = timeout
+            if self.worker is not None:
+                self.worker.shorten_timeout(timeout)
 
     def start(self, runtime: Runtime) -> None:
         """See that a worker looks at the queue and the timetable."""
@@ -106,8 +107,23 @@ class Link:
             if needs_watchdog:
                 worker.tasks["watch"] = runtime.spawn(functools.partial(self._watch, worker))
             await self._send(worker, trip)
+            if runtime.is_async and not self._ready:
+                # A caller that asks again at once then finds this worker, and starts no other.
+                worker.sent_at = monotonic()
+                await runtime.checkpoint()
 
     def _pack(self, now: float) -> "list[Batch]":
+        if self.timetable.entries:
+            self._enqueue_due(now)
+        trip: list[Batch] = []
+        room = OPERATIONS_PER_TRIP
+        while self._ready and room > 0 and len(trip) < GUARDS_PER_TRIP:
+            batch = self._ready.popitem(last=False)[0].pack(room)
+            room -= len(batch.requests)
+            trip.append(batch)
+        return trip
+
+    def _enqueue_due(self, now: float) -> None:
         timetable, health = self.timetable, self.health
         if not health.is_down:
             for _ in range(GUARDS_PER_TRIP):
@@ -117,50 +133,42 @@ class Link:
                 self._ready.move_to_end(channel, last=False)  # a lease cannot wait for a crowd
         elif now >= health.next_try() and (channel := timetable.pop_due(now)) and health.may_try():
             self.enqueue(channel)
-        trip: list[Batch] = []
-        room = OPERATIONS_PER_TRIP
-        while self._ready and room > 0 and len(trip) < GUARDS_PER_TRIP:
-            batch = self._ready.popitem(last=False)[0].pack(room)
-            room -= len(batch.requests)
-            trip.append(batch)
-        return trip
 
     async def _send(self, worker: Worker, trip: "list[Batch]") -> None:
         port, calls = trip[0].channel.address.port, [batch.call for batch in trip]
         results = await port.run(calls)
-        failure = _find_failure(results)
+        failure, mistakes = _sort_errors(results)
         # One failure is no outage. A connection may have been reset while it was idle, which a
         # second try cures. Or the client was closed, which a second try would undo: that is why a
         # round trip that nobody awaits is not repeated.
-        is_forgiven = not self._has_just_failed and not self.health.is_down
+        health = self.health
+        is_forgiven = not self._has_just_failed and not health.is_down
         if failure and is_forgiven and self.worker is worker and any(b.is_awaited() for b in trip):
-            results = await port.run(calls)
-            failure, is_forgiven = _find_failure(results), False
+            results, is_forgiven = await port.run(calls), False
+            failure, mistakes = _sort_errors(results)
         received_at = monotonic()
         if not failure:
-            self.health.took(received_at - worker.sent_at)
-        mistakes = [find_mistake(each) if isinstance(each, Exception) else None for each in results]
-        if self.health.is_down:
-            login_errors = (each for each in mistakes if each and is_about_login(each))
-            self.health.login_error = next(login_errors, None)
+            health.took(received_at - worker.sent_at)
+        if health.is_down:
+            health.login_error = next(filter(is_about_login, mistakes.values()), None)
         if self.worker is not worker:
             return
-        name = trip[0].channel.name
-        if failure and not is_forgiven:
-            self.health.failed(name, type(failure).__name__)
-        elif not failure and not all(mistakes):
-            self.health.answered(name)
+        is_outage = failure is not None and not is_forgiven
+        if is_outage:
+            health.failed(trip[0].channel.name, type(failure).__name__)
+        elif health.is_down and len(mistakes) < len(trip):
+            health.answered(trip[0].channel.name)
         with LOCK:
             if self.worker is not worker:
                 return
-            self._has_just_failed = bool(failure)
-            for batch, result, mistake in zip(trip, results, mistakes, strict=True):
-                if isinstance(result, Exception):
-                    batch.channel.lose(batch.requests, mistake)
+            self._has_just_failed = failure is not None
+            for index, batch in enumerate(trip):
+                if isinstance(result := results[index], Exception):
+                    batch.channel.lose(batch.requests, mistakes.get(index))
                 else:
                     batch.channel.receive(batch, result, received_at)
             worker.trip = []
-            if failure and not is_forgiven:
+            if is_outage:
                 self._lose_the_rest()
         try:
             for batch in trip:
@@ -172,7 +180,7 @@ class Link:
 
     def _lose_the_rest(self) -> None:
         """Have every guard that is waiting for the store go by `on_store_error`."""
-        waiting, self._ready = self._ready, OrderedDict()
+        waiting, self._ready, self._timeout = self._ready, OrderedDict(), math.inf
         for channel in [*waiting, *self.timetable.entries]:
             channel.lose([])
 
@@ -206,9 +214,16 @@ class Link:
         self.start(worker.runtime)
 
 
-def _find_failure(results: list[Result]) -> Exception | None:
-    errors = (result for result in results if isinstance(result, Exception))
-    return next((error for error in errors if find_mistake(error) is None), None)
+def _sort_errors(results: list[Result]) -> tuple[Exception | None, dict[int, BaseException]]:
+    """An error that may show an outage, and the mistakes in the set-up by their index."""
+    failure, mistakes = None, {}
+    for index, result in enumerate(results):
+        if isinstance(result, Exception):
+            if (mistake := find_mistake(result)) is None:
+                failure = failure or result
+            else:
+                mistakes[index] = mistake
+    return failure, mistakes
 
 
 _links: "weakref.WeakKeyDictionary[object, dict[str | None, Link]]" = weakref.WeakKeyDictionary()

@@ -28,6 +28,7 @@ _UNWELL_TEXT = re.compile(
 # uvloop also raises one for a write to a connection that was reset.
 _MISUSE_TEXT = re.compile(r"loop|context manager")
 _CLUSTER_SLOTS = 16384
+_DECODER = json.JSONDecoder()
 
 
 class StoreError(BideError):
@@ -114,7 +115,7 @@ class Port:
                     self._command(pipeline, *call)
                 reply = pipeline.execute(raise_on_error=False)
                 replies = await reply if self.is_async else reply
-            return [each if isinstance(each, Exception) else json.loads(each) for each in replies]
+            return [each if isinstance(each, Exception) else _decode(each) for each in replies]
         except Exception as error:
             return [error] * len(calls)
 
@@ -140,6 +141,11 @@ def find_mistake(error: BaseException) -> BaseException | None:
 
 def is_about_login(mistake: BaseException) -> bool:
     return bool(_names(mistake) & _LOGIN_ERRORS)
+
+
+def _decode(reply: bytes | str) -> list[Any]:
+    decoded: list[Any] = _DECODER.raw_decode(reply if isinstance(reply, str) else reply.decode())[0]
+    return decoded
 
 
 def _is_unknown(result: Result) -> bool:

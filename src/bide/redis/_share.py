@@ -49,11 +49,13 @@ class Share:
         """Take in the fleet's rate, and its pause as `pause_in_force` gives one."""
         bucket, self.is_standing_in = self.bucket, False
         self.divide(view, 1)
+        if not paused_for:
+            return
         bucket.pause(view.at, paused_for)
         # A hint that outlasts its pause is what makes a bucket refuse, so rounding must not decide.
         if refusing_for:
             bucket.hinted_until = max(view.at + hinted_for, bucket.paused_until + 1e-6)
-        elif hinted_for and paused_for:
+        elif hinted_for:
             bucket.hinted_until = min(view.at + hinted_for, bucket.paused_until)
 
     def divide(self, view: View, fleet: int) -> None:

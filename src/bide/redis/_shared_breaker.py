@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import CircuitOpenError, RejectedError
+from .._guards import nesting
 from .._guards.breaker import BreakerGate
 from .._guards.circuit import CLOSED, HALF_OPEN, OPEN
 from .._guards.permits import UNCOUNTED
@@ -91,11 +92,13 @@ class SharedBreaker(Member, InnerBreaker):
 
     def try_enter(self, caller: InnerCaller, cost: float = 1) -> Ticket | None:
         self.channel.check_form(caller.is_async)
-        return self.gate.try_enter(caller) if self.is_passable() else None
+        is_recent = monotonic() - self._heard_at < _REFRESH_AFTER
+        return self.gate.try_enter(caller) if is_recent else None
 
     async def enter(self, caller: InnerCaller) -> Ticket:
         began = monotonic()
         while await self._uses_gate(caller):
+            self._refuse_if_impatient(caller)
             with self._queueing(caller, monotonic() - began) as waiter:
                 ticket = await self.gate.enter(waiter)
             if await self._confirm(ticket, caller):
@@ -104,6 +107,7 @@ class SharedBreaker(Member, InnerBreaker):
 
     async def check(self, caller: InnerCaller) -> None:
         if await self._uses_gate(caller):
+            self._refuse_if_impatient(caller)
             with self._queueing(caller, caller.waited_for(self)) as waiter:
                 await self.gate.check(waiter)
 
@@ -112,6 +116,17 @@ class SharedBreaker(Member, InnerBreaker):
             return UNCOUNTED
         ticket = await self.gate.permit(caller)
         return ticket if ticket is not None and await self._confirm(ticket, caller) else None
+
+    def _refuse_if_impatient(self, caller: InnerCaller) -> None:
+        """Rejections come in floods, so the commonest kind skips the queue."""
+        gate = self.gate
+        if gate.max_wait or (caller.may_retry and not gate.is_certain) or gate.machine.shadow:
+            return
+        circuit = self._circuit
+        if circuit.changes or circuit.period is not self._published[0] or nesting.holds(gate):
+            return
+        if (seconds := circuit.reopens_at - monotonic()) > 0:
+            raise self.rejection(seconds)
 
     async def _uses_gate(self, caller: InnerCaller) -> bool:
         """Bring the state up to date. False if `on_store_error` admits the caller instead."""
@@ -190,6 +205,11 @@ class SharedBreaker(Member, InnerBreaker):
         return self.gate.judge(outcome)
 
     def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> Pending:
+        if verdict is SUCCESS and type(ticket) is int:  # no probe, and seldom a change of state
+            self.gate.exit(ticket, verdict, outcome)
+            if self._circuit.period is self._published[0]:
+                return None
+            return self.channel.deliver(self._report(ticket, succeeded=False), outcome.caller)
         return self._exit(ticket, verdict, outcome, outcome.caller)
 
     def _exit(
@@ -200,7 +220,7 @@ class SharedBreaker(Member, InnerBreaker):
             self.gate.exit(ticket, verdict, outcome)
         finally:  # a listener may raise
             request = self._report(ticket, succeeded=succeeded)
-        return None if request is None else self.channel.deliver(request, caller)
+        return self.channel.deliver(request, caller)
 
     async def answered(self, ticket: Ticket) -> Ticket:
         succeeded = self._is_counted_probe(ticket)

@@ -157,8 +157,8 @@ class SharedBulkhead(Member):
 
     def _count_stuck(self, now: float) -> int:
         """The slots that this process holds, if every holder waits for another. Else 0."""
-        first, holders = next(iter(self._waiters.values()), None), self._holders.values()
-        is_standing = first is not None and now - first.began > _STANDING
+        first, holders = next(iter(self._waiters.values())), self._holders.values()
+        is_standing = now - first.began > _STANDING
         is_stuck = is_standing and all(map(self._deadlocks.blocking_task, holders))
         return len(holders) if is_stuck else 0
 
@@ -252,23 +252,22 @@ class SharedBulkhead(Member):
 
     def settings(self, *, after_loss: bool) -> dict[str, Any]:
         now, holders = monotonic(), self._holders
-        # Early rather than late: the next batch may be a whole interval away.
-        is_due = not self._unrenewed and now - self._renewed_at >= self._renew_every / 2
-        if renews := after_loss or is_due:
-            self._renewed_at, self._unrenewed = now, [*holders]
-        renewed = [number for number in self._unrenewed[-_HOLDERS_PER_BATCH:] if number in holders]
-        del self._unrenewed[-_HOLDERS_PER_BATCH:]
-        listed = [*itertools.islice(self._waiters.items(), self._window)]
-        settings = {
+        settings: dict[str, Any] = {
             "limit": self.limit,
             "lease": self._lease,
-            "holders": renewed,
-            "waiters": [(number, round(now - lease.began, 6)) for number, lease in listed],
-            "renews_waiters": renews,
             "window": self._window,
-            "has_unlisted": len(self._waiters) > self._window,
         }
-        was_stuck, self._stuck = self._stuck, self._count_stuck(now)
+        # Early rather than late: the next batch may be a whole interval away.
+        if after_loss or (not self._unrenewed and now - self._renewed_at >= self._renew_every / 2):
+            self._renewed_at, self._unrenewed = now, [*holders]
+            settings["renews_waiters"] = True
+        if renewed := self._unrenewed[-_HOLDERS_PER_BATCH:]:
+            settings["holders"] = [number for number in renewed if number in holders]
+            del self._unrenewed[-_HOLDERS_PER_BATCH:]
+        if listed := [*itertools.islice(self._waiters.items(), settings["window"])]:
+            settings["waiters"] = [(number, round(now - each.began, 6)) for number, each in listed]
+            settings["has_unlisted"] = len(self._waiters) > len(listed)
+        was_stuck, self._stuck = self._stuck, self._count_stuck(now) if listed else 0
         if was_stuck or self._stuck:
             settings["stuck"] = self._stuck
         if after_loss:
@@ -278,7 +277,8 @@ class SharedBulkhead(Member):
     def apply_state(self, state: Reply, at: float) -> None:
         self._fleet_in_use, granted, is_deadlocked = state
         self._mistake = None
-        self._grant([number for number in granted if number in self._waiters])
+        if granted:
+            self._grant([number for number in granted if number in self._waiters])
         if is_deadlocked:
             self._break_deadlock()
         if self._unrenewed or (self._waiters and 2 * len(granted) > self._window):

@@ -62,10 +62,10 @@ class Worker:
         silence, watched = 0.0, math.inf
         while True:
             with LOCK:
-                if self.is_dismissed or self.sent_at == math.inf:
+                timeout = self.watched_timeout = current_timeout()
+                if self.is_dismissed or math.inf in (self.sent_at, timeout):
                     self.watched_timeout, self._watchdog = math.inf, None
                     return False
-                timeout = self.watched_timeout = current_timeout()
                 if silence >= timeout and self.sent_at == watched:
                     break
                 began, parker = monotonic(), self.runtime.parker()

@@ -49,13 +49,13 @@ if settings.known then
 end
 
 -- Renewal also restores what the store has lost, or never heard of. Holders go to the front.
-for _, number in ipairs(settings.holders) do
+for _, number in ipairs(settings.holders or {}) do
   redis.call('ZADD', CLAIMS, 0, lease_name(number))
   redis.call('ZADD', STATE, expiry, lease_name(number))
 end
 
 local listed = {}
-for index, waiter in ipairs(settings.waiters) do
+for index, waiter in ipairs(settings.waiters or {}) do
   local name = lease_name(waiter[1])
   local score = redis.call('ZSCORE', CLAIMS, name)
   if not score then
