@@ -1,8 +1,9 @@
-"""The tables of `benchmarks.redis_fleet` on many guards, many callers, and a killed process.
+"""bide's Redis guards with many guards, many callers, and a killed process.
 
 Each case runs in a process of its own, on default settings.
 """
 
+import argparse
 import asyncio
 import concurrent.futures
 import logging
@@ -16,6 +17,7 @@ import redis
 import redis.asyncio
 
 import bide.redis
+from tests.redis.server import redis_server
 
 from .table import print_table
 
@@ -136,21 +138,37 @@ def shut_out_for(url):
         return time.monotonic() - began
 
 
-def crowd_tables(url, quick):
-    sizes = [100] if quick else [1_000, 10_000, 100_000]
+def guards_table(url, sizes):
     rows = [isolated(tenants, url, size, False) for size in sizes]
     rows.append(isolated(tenants, url, sizes[len(sizes) // 2], True))
     header = ["Buckets", "Client", "Connections", "Threads", "Calls over quota", "False outages"]
     print_table("Many guards on one client", [*header, "CPU each, µs", "Memory each, kB"], rows)
 
-    kinds, idle_for = ("TokenBucket", "Bulkhead"), 0.05 if quick else 1
+
+def callers_table(url, sizes):
+    kinds, idle_for = ("TokenBucket", "Bulkhead"), 0.5 if len(sizes) > 1 else 0.05
     rows = [isolated(callers, url, size, kind, idle_for) for kind in kinds for size in sizes]
     header = ["Guard", "Callers", "CPU each, µs", "Memory each, kB", "Longest script, ms"]
-    print_table(
-        "Many callers at one guard", [*header, "Redis CPU while idle", "False outages"], rows
-    )
-    if not quick:
-        title = "A worker with 3,600 callers queued at 60 a minute is killed"
-        print_table(
-            title, ["Seconds until the next call in the fleet"], [[f"{shut_out_for(url):.1f}"]]
-        )
+    header += ["Redis CPU while idle", "False outages"]
+    print_table("Many callers at one guard", header, rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only check that it runs")
+    parser.add_argument("--only", choices=["guards", "callers", "killed"], help="run one part")
+    options = parser.parse_args()
+    sizes = [100] if options.quick else [1_000, 10_000, 100_000]
+    with redis_server() as server:
+        if options.only in (None, "guards"):
+            guards_table(server.url, sizes)
+        if options.only in (None, "callers"):
+            callers_table(server.url, sizes)
+        if options.only in (None, "killed") and not options.quick:
+            title = "A worker with 3,600 callers queued at 60 a minute is killed"
+            header = ["Seconds until the next call in the fleet"]
+            print_table(title, header, [[f"{shut_out_for(server.url):.1f}"]])
+
+
+if __name__ == "__main__":
+    main()

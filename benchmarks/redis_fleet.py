@@ -28,7 +28,6 @@ import bide
 import bide.redis
 from tests.redis.server import redis_server
 
-from .redis_crowds import crowd_tables
 from .table import print_table
 
 QUOTA, PROCESSES, WAITERS = 500, 8, 200
@@ -310,15 +309,13 @@ async def process_tables(url, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    parser.add_argument("--only", choices=["fleet", "crowds", "process"], help="run one part")
+    parser.add_argument("--only", choices=["fleet", "process"], help="run one part")
     options = parser.parse_args()
     quick, only = options.quick, options.only
     if only in (None, "fleet"):
         fleet_tables(*((["bide"], 0.2, 0.3) if quick else (LIMITERS, 1, 3)))
-    with redis_server() as server:
-        if only in (None, "crowds"):
-            crowd_tables(server.url, quick)
-        if only in (None, "process"):
+    if only in (None, "process"):
+        with redis_server() as server:
             asyncio.run(process_tables(server.url, 0.02 if quick else 0.3))
 
 
