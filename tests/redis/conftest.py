@@ -31,12 +31,13 @@ def cluster():
 
 
 @pytest.fixture
-def coredis_leftovers():
+def coredis_leftovers(kind):
     """coredis does not close the memory streams of a connection that it failed to make or use."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unclosed <MemoryObject", ResourceWarning)
         yield
-        gc.collect()
+        if "coredis" in kind:
+            gc.collect()
 
 
 @pytest.fixture

@@ -60,6 +60,20 @@ async def probe_is_freed(trial, fleet):
     assert await fleet.admits(fleet.breaker())
 
 
+async def breaker_forgets_its_waiter(trial, fleet):
+    breaker = fleet.breaker(consecutive=1, open_for=0, max_wait=None)
+    await fleet.fail(breaker)
+
+    async def use():
+        async with breaker:
+            await trial.call()
+
+    await trial.run(use, use, gated=False)
+    await is_at_rest(breaker)
+    assert breaker.statistics().probes == 0
+    assert await fleet.admits(fleet.breaker())
+
+
 async def policy_releases_everything(trial, fleet):
     bucket, bulkhead, breaker = fleet.bucket(1, HOUR, burst=10), fleet.bulkhead(1), fleet.breaker()
     policy = bide.retrying(on=trial.on, limiter=bucket, bulkhead=bulkhead, breaker=breaker)
@@ -84,6 +98,7 @@ async def is_at_rest(guard):
         bucket_forgets_its_waiter,
         bulkhead_gets_its_slot_back,
         probe_is_freed,
+        breaker_forgets_its_waiter,
         policy_releases_everything,
     ],
 )

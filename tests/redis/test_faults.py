@@ -186,6 +186,16 @@ async def test_settings_that_would_do_nothing_are_refused(fleet):
 
 
 @once
+async def test_pool_obeys_a_shared_limiter_for_each_target(fleet):
+    def limiter(target):
+        return bide.redis.TokenBucket(fleet.client, fleet.key + target, 1, HOUR, max_wait=0)
+
+    policy = bide.retrying(on=(), pool=bide.Pool(["a"], limiter=limiter))
+    assert [await fleet.admits(policy) for _ in range(2)] == [True, False]
+    assert not await limiter("a").try_acquire()
+
+
+@once
 async def test_keyed_keeps_a_bulkhead_that_is_in_use(fleet):
     keyed = bide.Keyed(lambda key: bide.redis.Bulkhead(fleet.client, key, 1), max_keys=2)
     busy = keyed[fleet.key]

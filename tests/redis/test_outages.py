@@ -353,7 +353,8 @@ async def test_abandoned_round_trip_is_cancelled(coredis_leftovers, fleet, serve
 
 
 @once
-async def test_allow_lets_the_breakers_waiters_go(fleet, server):
+async def test_allow_lets_the_breakers_waiters_go(fleet, server, monkeypatch):
+    monkeypatch.setattr("bide.redis._shared_breaker._REFRESH_AFTER", 0.02)
     breaker = fleet.breaker(max_wait=None, on_store_error="allow")
     await breaker.force_open()
     async with anyio.create_task_group() as group:

@@ -103,7 +103,8 @@ async def test_member_that_only_hears_of_the_outage_waits_by_the_same_rules(flee
 
 
 @once
-async def test_forced_opening_elsewhere_ends_the_default_wait(fleet):
+async def test_forced_opening_elsewhere_ends_the_default_wait(fleet, monkeypatch):
+    monkeypatch.setattr("bide.redis._shared_breaker._REFRESH_AFTER", 0.02)
     await fleet.fail(fleet.breaker(consecutive=1, open_for=HOUR))
     breaker = fleet.breaker()
     policy = bide.retrying(on=OSError, breaker=breaker)
