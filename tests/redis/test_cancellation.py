@@ -1,14 +1,17 @@
 """The Redis guards in the cancellation sweep."""
 
 import functools
+import threading
 
 import anyio
 import pytest
 
 import bide
+from bide._runtime.parking import is_abandoned
 from tests.cancellation.harness import MODES, sweep
 
 from .fleet import Fleet, channel_of, connect, until
+from .server import wait_until
 from .test_contract import HOUR
 
 
@@ -138,3 +141,21 @@ async def test_nobody_is_admitted_inside_a_cancelled_scope(fleet):
             async with guard:
                 raise AssertionError("admitted")
         assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("kind", ["redis-blocking"])
+async def test_call_that_finishes_after_its_map_has_stopped_keeps_its_result(fleet):
+    has_begun, bulkhead = threading.Event(), fleet.bulkhead(2)
+
+    @bulkhead
+    def job(index):
+        if index:
+            has_begun.set()
+            wait_until(is_abandoned)
+        return index
+
+    with bide.map(job, range(2)) as results:
+        assert next(results).value == 0
+        has_begun.wait(20)
+    assert [result.value for result in results.drain()] == [1]
+    assert bulkhead.statistics().in_use == 0

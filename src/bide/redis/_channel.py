@@ -18,6 +18,7 @@ from .._errors import MisuseError, OutOfTime
 from .._guards.protocol import BLOCKING_CALLER, InnerCaller, Pending, async_caller
 from .._runtime import BLOCKING, Runtime, async_runtime, loop_thread, monotonic, run_blocking
 from .._runtime.lock import LOCK
+from .._runtime.parking import thread_shield
 from ._address import Address
 from ._health import log
 from ._link import link_to
@@ -172,7 +173,8 @@ class Channel:
             with anyio.CancelScope(shield=True):
                 await request.wait(async_runtime(), seconds)
         else:
-            await request.wait(BLOCKING, seconds)
+            with thread_shield():
+                await request.wait(BLOCKING, seconds)
         if request.mistake is not None:
             kind = type(request.mistake).__name__
             log(logging.ERROR, self.name, "refused with %(error_type)s", error_type=kind)
