@@ -58,6 +58,14 @@ async def test_retries_back_off_in_a_blip_that_all_targets_share(form):
     assert outcomes.count("ok") >= 19
 
 
+@every_form
+@pytest.mark.parametrize(("attempts", "times"), [({}, [0] * 5 + [1, 2, 3, 4]), ({"attempts": 5}, [0] * 5)])
+async def test_failovers_leave_an_unset_attempts_its_whole_backoff(form, attempts, times):
+    service = Service(OSError)
+    await outcome_of(form(bide.policy(on=OSError, backoff=1, pool=Pool(range(5)), **attempts), service))
+    assert service.times == near(times)
+
+
 @pytest.mark.parametrize("make", [retrying, bide.policy])
 @pytest.mark.parametrize("fault", [OSError, Slow(3600), Slow(1)], ids=["dead", "hung", "slow"])
 async def test_a_bad_target_gets_few_calls_and_comes_back_by_itself(make, fault):

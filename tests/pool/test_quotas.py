@@ -163,6 +163,21 @@ async def test_a_backup_takes_at_once_what_the_primary_cannot_serve_in_a_second(
     assert max(targets["spare"].times[:85]) < 0.25
 
 
+async def test_overflow_to_a_backup_is_no_crowd_whose_oldest_must_wait():
+    quota, waits = bide.TokenBucket(10, burst=5), []
+    targets = Targets(main=lambda: "ok" if quota.try_acquire() else Throttled(), spare="ok")
+    policy = bide.policy(on=(), throttled=Throttled, pool=Pool(["main"], ["spare"]))
+
+    async def timed():
+        elapsed = Stopwatch()
+        await policy.call(targets)
+        waits.append(elapsed())
+
+    await steadily(7, timed, rate=15)
+    await steadily(8, timed, rate=60)
+    assert sorted(waits)[-5] <= 1.01
+
+
 async def test_nobody_waits_for_a_primary_whose_quota_is_spent_however_long_that_lasts():
     targets = Targets(main=Service(*["main"] * 20, Throttled), spare="spare")
     policy = bide.policy(on=(), throttled=Throttled, pool=Pool(["main"], ["spare"]))

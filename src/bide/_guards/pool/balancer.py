@@ -265,8 +265,7 @@ class Balancer:
         health.end(now, began, is_answered=result not in _UNANSWERED)
         if member.is_removed:
             return
-        if member.busy_until > now:  # its guards may have room now
-            self.keep_busy(now, member, now)
+        self.recheck(now, member)
         if is_probe:
             member.probe_at = began + member.probe_gap * default_rng.uniform(0.8, 1)
             if member.is_down:
@@ -292,6 +291,11 @@ class Balancer:
         if limit == math.inf and result is Result.CUT_SHORT:
             limit = _OVERDUE_UNKNOWN
         return seconds > limit
+
+    def recheck(self, now: float, member: Member) -> None:
+        """A call has ended, so the target's guards may have room."""
+        if member.busy_until > now:
+            self.keep_busy(now, member, now)
 
     def keep_busy(self, now: float, member: Member, until: float) -> None:
         member.busy_until = max(until, member.paused_until)

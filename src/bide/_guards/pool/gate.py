@@ -46,6 +46,10 @@ _ELSEWHERE = (*_BROKEN, Result.THROTTLED, Result.SPENT)
 # The ends of a stream that add nothing to what its first answer showed.
 _NO_NEWS = (Result.SUCCESS, Result.CUT_SHORT, Result.ABANDONED)
 
+# Under `bide.policy`, so many quick failovers use none of an unset `attempts`. They skip the backoff,
+# so a blip that all targets share would otherwise take every attempt within a moment.
+_FREE_FAILOVERS = 4
+
 
 class _Line(Gate[PoolMachine]):
     """Where callers wait for any target. No policy can debit it, as the cost names the caller."""
@@ -223,7 +227,7 @@ class InnerPool(InnerGuard):
                 machine.in_flight -= 1
             if lease.is_answered and result in _NO_NEWS:
                 lease.pick[0].health.in_flight -= 1
-                machine.balancer.keep_busy(now, lease.pick[0], now)
+                machine.balancer.recheck(now, lease.pick[0])
             else:
                 has_worked = result in _BROKEN and _has_advanced(outcome)
                 shown = Result.REFUSAL if has_worked else result
@@ -250,6 +254,9 @@ class InnerPool(InnerGuard):
         if outcome.fails_over and balancer.has_sound_target(now, history):
             # The retry adds no load to a failing dependency, so an earned budget asks nothing.
             outcome.failed_at = tuple(kind for kind in outcome.failed_at if kind != "breaker")
+        is_free = len(history.tries) <= _FREE_FAILOVERS
+        if outcome.fails_over and is_free and result is Result.FAILURE and outcome.rules.throttled:
+            outcome.weight = 0.0
         if result is Result.THROTTLED:
             self.line.stall.goes_on(now)
             if outcome.weight > 1 and self.machine.stalled_for(now) < longest:

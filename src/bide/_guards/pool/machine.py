@@ -145,6 +145,8 @@ class PoolMachine(Machine):
             queue = guard.gate.queue
             lease.tickets.append(guard.admitted(queue.machine.debit(queue.now(), guard.cost)))
         self.in_flight += 1
+        if self.has_waiters and (crowd := cost.queue.crowd) and member.busy_until < now - PATIENCE:
+            crowd.begin(now)  # a target had room to spare, so the line stands by choice
         self.balancer.begin(now, lease.pick, lease.history)
         if member.guards.remote:
             # One caller at a time asks a server, or every waiter would ask it for the same token.
