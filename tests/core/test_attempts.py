@@ -222,3 +222,44 @@ async def test_a_results_hint_obeys_retry_after_and_max_retry_after(form):
     assert type(await outcome_of(form(policy, Service(*outcomes)))) is bide.GaveUpError
     await form(policy.replace(retry_after=None), service := Service(*outcomes))
     assert service.gaps == near([1])
+
+
+@async_forms
+@pytest.mark.parametrize("inner_form", async_forms.args[1])
+async def test_an_outer_timeout_does_not_repeat_an_inner_point_of_no_return(form, inner_form):
+    commits = []
+
+    async def commit():
+        bide.current_attempt().no_retry()
+        commits.append(True)
+        await anyio.sleep(60)
+
+    async def body():
+        await inner_form(retrying(on=OSError), commit)
+
+    error = await outcome_of(form(retrying(on=TimeoutError, attempt_timeout=1), body))
+    assert (type(error), commits) == (bide.AttemptTimeoutError, [True])
+
+
+@pytest.mark.parametrize("decorated", [True, False])
+async def test_a_task_that_the_function_starts_can_reach_the_attempt(decorated):
+    async def fan_out():
+        async def child():
+            return bide.current_attempt().number
+
+        return (await together(child()))[0]
+
+    policy = retrying(on=())
+    assert await (policy(fan_out)() if decorated else policy.call(fan_out)) == [1]
+
+
+async def test_a_loop_inside_a_decorated_function_is_the_innermost():
+    service = Service(committing, "ok")
+
+    @retrying(on=())
+    async def outer():
+        async for attempt in retrying(on=OSError):
+            async with attempt:
+                await service()
+
+    assert (type(await outcome_of(outer())), service.calls) == (OSError, 1)

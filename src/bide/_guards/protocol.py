@@ -7,10 +7,9 @@ once with that ticket and a verdict. All state of a single call lives in its tic
 import math
 from collections.abc import Coroutine
 from enum import Enum, IntEnum, auto
-from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from .._args import Duration, label, time_limit
+from .._args import UNSET, Duration, Unset, label, time_limit
 from .._errors import GuardKind, MisuseError, RejectedError, is_signed_by, sign
 from .._match import Matcher, matches
 from .._runtime import Runtime, context, current_clock, read_clock
@@ -65,11 +64,15 @@ class Outcome:
     result: object = None
     error: Exception | None = None
     _rules = Rules()
+    _hint: float | Unset | None = UNSET
 
-    @cached_property
+    @property
     def hint(self) -> float | None:
         """The seconds that the server asked us to wait, if it did."""
-        return None if self.error is None else read_hint(self._rules.retry_after, self.error)
+        if self._hint is UNSET:
+            reader = self._rules.retry_after
+            self._hint = None if self.error is None else read_hint(reader, self.error)
+        return self._hint
 
     @property
     def is_retryable(self) -> bool:
@@ -101,6 +104,9 @@ class InnerOutcome(Outcome):
     def __init__(self, caller: "InnerCaller", error: Exception | None = None) -> None:
         self.caller, self.rules, self.error = caller, caller.rules, error
         self._rules = caller.rules
+
+    def replace_hint(self, hint: float | None) -> None:
+        self._hint = hint
 
 
 class Caller(Protocol):

@@ -6,7 +6,6 @@ A `Try` says what happened. Only the `Call` says what happens next.
 import inspect
 import math
 from collections.abc import Mapping
-from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, cast
@@ -87,6 +86,7 @@ class Call(InnerCaller):
         self.operation, self.lineup = plan.operation, plan.lineup
         self.deadline = started + plan.total_timeout
         self.number, self.has_waited = 1, False
+        self._notes: dict[object, Any] = {}
         self.error: Exception | None = None  # the latest attempt's
         self.ambient = ambient = limits.get()
         if ambient is not None and runtime.is_async and ambient.has_fired():
@@ -95,9 +95,9 @@ class Call(InnerCaller):
 
     # What guards ask.
 
-    @cached_property
+    @property
     def notes(self) -> dict[object, Any]:
-        return {}
+        return self._notes
 
     @property
     def may_retry(self) -> bool:  # type: ignore[override]
@@ -196,7 +196,7 @@ class Call(InnerCaller):
         self, outcome: InnerOutcome, error: Exception, hint: float | None
     ) -> Reason | None:
         """Plan the retry, or return why there is none."""
-        plan, now, error = self.plan, read_clock(), cast(Exception, outcome.error)
+        plan, now = self.plan, read_clock()
         if plan.stop is not None and plan.stop.is_set():
             return "stop"
         weight = 1.0

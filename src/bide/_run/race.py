@@ -185,7 +185,6 @@ class Race:
                     return False
                 refunds.callback(inner_of(budget).refund, price)
             if extra.admission is not None:
-                _ = call.notes  # made now, so that they are shared
                 extra.admission.caller = impatient = copy.copy(call)
                 impatient.may_wait = False
                 try:

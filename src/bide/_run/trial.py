@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import Token
 from typing import Any, cast
 
-from .._errors import OutOfTime, RejectedError, TotalTimeoutError, TryAgain
+from .._errors import NO_RETRY, OutOfTime, RejectedError, TotalTimeoutError, TryAgain, leave_note
 from .._guards.protocol import NEUTRAL, SUCCESS, TIMER_ERROR, UNUSED, InnerOutcome, Pending
 from .._guards.shells import report_rejection
 from .._runtime import read_clock
@@ -235,6 +235,8 @@ class Try:
             finally:
                 self.stop(timeout or raised)
             call.result = None
+            if call.is_final:  # also on a cancellation, which an outer timeout may retry
+                leave_note(raised, NO_RETRY)
             if timeout is not None:
                 error = await self._time_out(timeout, cast("Exception | None", error))
             elif isinstance(error, Exception) and not call.runtime.is_interrupted(

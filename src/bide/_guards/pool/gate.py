@@ -265,7 +265,7 @@ class InnerPool(InnerGuard):
             history.restart(member)
         if hint is not None:  # the call waits only as long as no target will have it
             wait = self.machine.refusal(now, outcome.caller) or balancer.ready_in(now, history)
-            outcome.hint = min(hint, wait) or None
+            outcome.replace_hint(min(hint, wait) or None)
 
     def _announce(self) -> None:
         with LOCK:
