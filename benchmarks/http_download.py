@@ -21,7 +21,7 @@ import bide.http.requests
 
 from .http_servers import CuttingProxy, run_nginx
 
-CONFIG = "server {{ listen 127.0.0.1:{port}; root .; sendfile on; }}"
+CONFIG = "server {{ listen 127.0.0.1:{port}; root .; sendfile on; keepalive_timeout 0; }}"
 MB = 10**6
 
 # Each downloader gives the file to `take`, in pieces if `stream` and else in one.

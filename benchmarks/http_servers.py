@@ -47,7 +47,10 @@ def run_nginx(http_block, **values):
 
 
 class CuttingProxy(socketserver.ThreadingTCPServer):
-    """Relays one GET on each connection, and hangs up after `every` bytes of the reply."""
+    """Relays one GET on each connection, and hangs up after `every` bytes of the reply.
+
+    The server must close its connection after a reply.
+    """
 
     def __init__(self, port, every, on_cut=lambda: None):
         super().__init__(("127.0.0.1", 0), None)
@@ -66,7 +69,7 @@ class CuttingProxy(socketserver.ThreadingTCPServer):
     def finish_request(self, client, address):
         upstream = socket.create_connection(("127.0.0.1", self._port))
         with upstream, contextlib.suppress(ConnectionError):
-            upstream.sendall(client.recv(2**16).replace(b"keep-alive", b"close"))
+            upstream.sendall(client.recv(2**16))
             left = self._every
             while left and (data := upstream.recv(min(left, 2**18))):
                 self.relayed += len(data)

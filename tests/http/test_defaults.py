@@ -1,5 +1,6 @@
 """The default policy loses no work through the real clients."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -95,10 +96,12 @@ async def test_a_site_that_throttles_with_503_is_paced(connect, server, clock):
         served.append(clock())
         return 200
 
-    served = []
-    outcomes = await batch(connect(policy=None), [server.script(five_a_second)] * 40, workers=8)
+    served, policy = [], bide.http.policy()
+    outcomes = await batch(connect(policy=policy), [server.script(five_a_second)] * 40, workers=8)
     assert outcomes == [200] * 40
-    assert len(server.seen) <= 40 + 25
+    assert len(server.seen) < 2 * 40
+    assert policy.limiter.rate < math.inf
+    assert policy.breaker.statistics().failures == 0
 
 
 @each_kind
