@@ -59,10 +59,14 @@ async def test_retries_back_off_in_a_blip_that_all_targets_share(form):
 
 
 @every_form
-@pytest.mark.parametrize(("attempts", "times"), [({}, [0] * 5 + [1, 2, 3, 4]), ({"attempts": 5}, [0] * 5)])
+@pytest.mark.parametrize(
+    ("attempts", "times"), [({}, [0] * 5 + [1, 2, 3, 4]), ({"attempts": 5}, [0] * 5)]
+)
 async def test_failovers_leave_an_unset_attempts_its_whole_backoff(form, attempts, times):
     service = Service(OSError)
-    await outcome_of(form(bide.policy(on=OSError, backoff=1, pool=Pool(range(5)), **attempts), service))
+    await outcome_of(
+        form(bide.policy(on=OSError, backoff=1, pool=Pool(range(5)), **attempts), service)
+    )
     assert service.times == near(times)
 
 
@@ -201,6 +205,24 @@ async def test_a_connection_that_made_progress_goes_back_to_the_first_tier_after
             if len(picked) < 5:
                 raise OSError
     assert (set(picked), elapsed()) == ({"a", "b"}, near(3))
+
+
+@pytest.mark.parametrize(("workers", "size"), [(1, 3), (1, 20), (30, 20)])
+async def test_a_blip_that_all_targets_share_loses_no_job(workers, size):
+    elapsed = Stopwatch()
+
+    @bide.policy(on=OSError, backoff=0.1, pool=Pool(range(size)))
+    async def call():
+        is_down = 0.2 < elapsed() < 0.5
+        await anyio.sleep(0.002 if is_down else 0.03 + bide.current_attempt().target / 1000)
+        if is_down:
+            raise OSError
+
+    async def work():
+        return [await call() for _ in range(8)]
+
+    outcomes, _ = await together(*(work() for _ in range(workers)))
+    assert outcomes == [[None] * 8] * workers
 
 
 async def test_a_batch_waits_out_an_outage_of_every_target_and_sends_it_few_calls():

@@ -95,3 +95,13 @@ def test_a_function_makes_each_error():
 def test_bad_arguments_are_named(bad):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(bad))} must"):
         Chaos(**bad)
+
+
+def test_it_is_refused_in_guards_and_works_where_the_message_says():
+    chaos = Chaos(error_rate=0.9)
+    with pytest.raises(TypeError, match="put the Chaos inside the policy"):
+        bide.retrying(on=ConnectionError, guards=[chaos])
+    for attempt in bide.retrying(on=ConnectionError, attempts=None, backoff=0):
+        with attempt, chaos:
+            pass
+    assert attempt.number == chaos.statistics().calls > 1

@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from .._args import Duration, duration, number
 from .._guards.protocol import InnerCaller, InnerGuard, InnerOutcome, Ticket, Verdict
@@ -116,6 +116,12 @@ class Chaos(OwnGuard[_Injector]):
     ) -> None:
         injector = _Injector(error_rate, error, latency, latency_rate, seed, name)
         super().__init__(injector, is_listed=False)
+
+    def __bide_refuse__(self) -> NoReturn:
+        raise TypeError(
+            "a policy would not retry what its own guard raises: put the Chaos inside the policy, "
+            "as in policy(chaos(fn)), or `async with attempt, chaos:`"
+        )
 
     def statistics(self) -> ChaosStatistics:
         """Return a frozen snapshot."""

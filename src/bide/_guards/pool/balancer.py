@@ -32,7 +32,7 @@ _CREDIT_PER_CALL, _CREDIT_PER_SECOND, _CREDIT_PER_RECOVERY = 0.05, 0.1, 2
 # A call turns to the next tier after trying this many targets in one.
 _TRIES_IN_A_TIER = 3
 # When this many different targets of each tier have failed in a row, retries back off.
-_FAILURES_FOR_A_TIER = 10
+_FAILURES_FOR_A_TIER = 5
 _HINTS_TO_TRUST = 3
 _SOUND_ERROR_RATE = 0.1
 # While no latency is known, a call that a deadline ended has failed if it had run for this long.
@@ -57,6 +57,7 @@ class Balancer:
         self._spent: set[Member] = set()
         self._lone_hints: dict[Member, None] = {}  # those that are paused by one, oldest first
         self._credit, self._credited_at = 1.0, math.inf
+        self._failing_since = math.inf
 
     def update(self, now: float, tiers: Sequence[Sequence[Hashable]]) -> None:
         """Replace the targets, and keep what is known of those that stay."""
@@ -276,15 +277,15 @@ class Balancer:
             member.hints = 0
             if not is_probe and member.probe_gap > FIRST_PROBE_GAP:
                 member.probe_gap = max(FIRST_PROBE_GAP, member.probe_gap * _GAP_DECAY)
-            self._answer(now, pick)
+            self._answer(now, pick, began)
         elif result is Result.UNUSED:
             health.calls -= 1
             if (tries := history.tries.pop(member, 0)) > 1:
                 history.tries[member] = tries - 1
         elif result is Result.THROTTLED:
-            self._answer(now, pick)
+            self._answer(now, pick, began)
         elif result not in _LEFT:
-            self._fail(now, pick, history, result)
+            self._fail(now, pick, history, began, result)
 
     def _is_overdue(self, member: Member, seconds: float, result: Result) -> bool:
         limit = member.health.overdue_after(member.tier.latency)
@@ -314,7 +315,7 @@ class Balancer:
         else:
             self._lone_hints.pop(member, None)
 
-    def _fail(self, now: float, pick: Pick, history: History, result: Result) -> None:
+    def _fail(self, now: float, pick: Pick, history: History, began: float, result: Result) -> None:
         member, health, tier = pick[0], pick[0].health, pick[0].tier
         health.count_error(now)
         if result is Result.SPENT:
@@ -322,13 +323,14 @@ class Balancer:
             self._mark_down(now, member, now + _SPENT_PROBE_GAP)
         elif result is Result.REFUSAL:
             tier.count_errors(1)
-            self._answer(now, pick)
+            self._answer(now, pick, began)
         else:
             self._spent.discard(member)
             if history.tries.get(member, 0) < 2:  # else that one request may be bad
                 health.extend_streak(tier.error_rate)
             if not member.is_down:
                 tier.failed.add(member)
+                self._failing_since = min(now, self._failing_since)
                 if health.is_failing():
                     self._mark_down(now, member, now + member.probe_gap)
         # Silence alone is not reported, as it is often over at once.
@@ -341,7 +343,7 @@ class Balancer:
         member.tier.failed.discard(member)
         member.tier.place(member, now)
 
-    def _answer(self, now: float, pick: Pick) -> None:
+    def _answer(self, now: float, pick: Pick, began: float) -> None:
         """Hear that a target works."""
         member, is_probe = pick
         if member in self._spent and not is_probe:
@@ -349,8 +351,12 @@ class Balancer:
         if is_probe and (member.is_down or member.health.streak):
             self._credit = min(self._credit + _CREDIT_PER_RECOVERY, len(self.members))
         member.health.streak = 0
-        for tier in self.tiers:
-            tier.failed.clear()
+        if self._failing_since < math.inf:
+            member.tier.failed.discard(member)
+            if began >= self._failing_since:  # else it may have been served before an outage
+                self._failing_since = math.inf
+                for tier in self.tiers:
+                    tier.failed.clear()
         if not member.is_down:
             return
         self._spent.discard(member)
