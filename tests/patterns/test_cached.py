@@ -244,3 +244,18 @@ async def test_a_call_waits_for_a_breaker_only_if_no_stale_result_can_stand_in()
     assert [await read("a"), await read("a"), await read("a")] == ["old"] * 3
     assert service.elapsed() == 0
     assert (await read("b"), service.elapsed()) == ("new", near(5))
+
+
+def test_a_function_that_is_sent_to_another_process_starts_with_no_results():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    class Shop:
+        @keeping
+        def stock(self):
+            return object()
+
+    shop = Shop()
+    before = shop.stock()
+    copy = cloudpickle.loads(cloudpickle.dumps(Shop.stock))
+    assert copy(shop) is copy(shop) is not before
+    assert shop.stock() is before

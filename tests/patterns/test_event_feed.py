@@ -22,7 +22,9 @@ def test_the_manuals_feed_gives_each_event_once():
                 self.send_header("Content-Length", "9999")
             self.end_headers()
             if not step.isdigit():
-                events = "".join(f"id: {n}\ndata: a\ndata: {n}\n\n" for n in range(first, first + 3))
+                events = "".join(
+                    f"id: {n}\ndata: a\ndata: {n}\n\n" for n in range(first, first + 3)
+                )
                 self.wfile.write(f": heartbeat\n\n{events}".encode()[:-1])  # the last is incomplete
 
         def log_message(self, *args):

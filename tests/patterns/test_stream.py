@@ -376,6 +376,9 @@ async def test_mistakes_are_named():
     for start in (feed, lambda: asyncio.sleep(0)):
         with pytest.raises(TypeError, match="use `async with`"), RETRY.stream(start) as items:
             next(items)
+    stream = RETRY.stream(Feed((0, OSError)).blocking)
+    with pytest.raises(TypeError, match="would stop the whole event loop"), stream:
+        next(stream)
     with pytest.raises(TypeError, match="runs once"), items:
         pass
     for start, advice in [(feed.blocking, "use a plain `with`"), (int, "needs an iterable")]:

@@ -57,6 +57,10 @@ class _Cache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._flights = Flights()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts afresh, as it may be in another process."""
+        return vars(self) | {"_entries": OrderedDict(), "_flights": Flights()}
+
     def fresh(self, key: Hashable, args: Args) -> _Entry | None:
         return self._find(key, args, self._fresh_for) if self._fresh_for else None
 

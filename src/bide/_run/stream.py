@@ -6,14 +6,16 @@ item is awaited, so neither its timer nor its context ever applies to the consum
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from .._callables import callback
 from .._errors import MisuseError, TotalTimeoutError, leave_note
 from .._guards.protocol import NEUTRAL, InnerOutcome
-from .._runtime import BLOCKING, Runtime, async_runtime, read_clock, run_blocking
-from .._runtime.context import limits
+from .._runtime import Runtime, async_runtime, read_clock, run_blocking
+from .._runtime.context import Limit, limits
+from .._runtime.frames import runtime_of_loop
 from .call import Call
 from .forms import check_blocking
 from .plan import Plan
@@ -42,9 +44,8 @@ class _StreamCall(Call):
             )
         return self.pass_on(error)
 
-    def follow_deadline(self) -> None:
+    def follow(self, ambient: Limit | None) -> None:
         """Each wait for an item obeys the deadline that it is in."""
-        ambient = limits.get()
         if ambient is not self.ambient and not (ambient is not None and ambient.has_fired()):
             self.ambient, self.is_plain = ambient, False
 
@@ -87,7 +88,7 @@ class Stream(Generic[T]):
 
     def __enter__(self) -> Self:
         check_blocking(self._plan)
-        return self._enter(BLOCKING)
+        return self._enter(runtime_of_loop(sys._getframe(1)))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run_blocking(self._exit(error))
@@ -117,14 +118,16 @@ class Stream(Generic[T]):
             call = self._call = _StreamCall(self._plan, runtime, self._plan.name, read_clock())
         elif call.deadline < math.inf:  # the consumer's own time is not the stream's
             call.deadline += read_clock() - self._handed_over_at
-        call.follow_deadline()
+        call.follow(ambient := limits.get())
         self._refusal = _READING
         try:
             while not await self._try_to_read(call, runtime):
                 await call.back_off()
-        except BaseException:
+        except BaseException as error:
             # The source is gone. Reading on must not look like the end of the items.
             self._refusal = _BROKEN
+            if isinstance(error, KeyboardInterrupt):  # it may have broken into the timer's own code
+                limits.set(ambient)
             raise
         self._refusal = None
         if call.deadline < math.inf:
