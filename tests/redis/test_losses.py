@@ -113,6 +113,15 @@ async def test_live_holder_keeps_its_slot_after_an_eviction(fleet, admin, suffix
 
 
 @once
+async def test_process_does_not_take_the_slot_that_the_store_forgot_it_holds(fleet, admin):
+    bulkhead = fleet.bulkhead(1, max_wait=0)
+    async with fleet.holding(bulkhead):
+        admin.delete(*(f"bide:1:{{bulkhead:{fleet.key}}}:{key}" for key in ("state", "claims")))
+        assert not await fleet.admits(bulkhead)
+    assert await fleet.admits(bulkhead)
+
+
+@once
 async def test_gaps_of_an_evicted_bucket_are_not_offered(fleet, admin):
     admin.zadd(f"bide:1:{{bucket:{fleet.key}}}:claims", {"500": 600})
     assert await fleet.bucket(1, HOUR).try_acquire()

@@ -15,6 +15,7 @@ from .._errors import CircuitOpenError, RejectedError
 from .._guards import nesting
 from .._guards.breaker import BreakerGate
 from .._guards.circuit import CLOSED, HALF_OPEN, OPEN
+from .._guards.period import Pass
 from .._guards.permits import UNCOUNTED
 from .._guards.protocol import (
     NO_OUTCOME,
@@ -205,7 +206,7 @@ class SharedBreaker(Member, InnerBreaker):
         return self.gate.judge(outcome)
 
     def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> Pending:
-        if verdict is SUCCESS and type(ticket) is int:  # no probe, and seldom a change of state
+        if verdict is SUCCESS and type(ticket) is Pass:  # no probe, and seldom a change of state
             self.gate.exit(ticket, verdict, outcome)
             if self._circuit.period is self._published[0]:
                 return None

@@ -280,7 +280,7 @@ class SharedBucket(Member):
 
     def gauges(self) -> dict[str, Any]:
         waiting = len(self._line.waiting) + self._gate.queue.waiting
-        return {"rate": self._view.rate, "waiting": waiting}
+        return {"rate": self._bucket.rate, "waiting": waiting}
 
     def after_fork(self) -> None:
         super().after_fork()

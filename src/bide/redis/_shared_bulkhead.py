@@ -119,8 +119,12 @@ class SharedBulkhead(Member):
     def _has_room(self) -> bool:
         return len(self._waiters) < self.max_waiters
 
+    def _room_for_holders(self) -> int:
+        """The store may offer more, if it has lost our leases or they lapsed in a stall."""
+        return max(0, self.limit - len(self._holders))
+
     def _joined(self, lease: Lease, reply: Reply) -> None:
-        if reply == [1]:
+        if reply == [1] and self._room_for_holders():
             self._holders[lease.number] = lease
         elif reply and self._has_room():
             self._waiters[lease.number] = lease
@@ -278,7 +282,10 @@ class SharedBulkhead(Member):
         self._fleet_in_use, granted, is_deadlocked = state
         self._mistake = None
         if granted:
-            self._grant([number for number in granted if number in self._waiters])
+            waiting = [number for number in granted if number in self._waiters]
+            if len(waiting) > (room := self._room_for_holders()):
+                self._renewed_at = -math.inf
+            self._grant(waiting[:room])
         if is_deadlocked:
             self._break_deadlock()
         if self._unrenewed or (self._waiters and 2 * len(granted) > self._window):
