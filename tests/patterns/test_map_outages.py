@@ -46,12 +46,12 @@ TROUBLES = {
 }
 
 
-@pytest.mark.parametrize("concurrency", [8])
+@pytest.mark.parametrize(("concurrency", "targets"), [(4, None), (16, "ab")])
 @pytest.mark.parametrize("trouble", TROUBLES)
-async def test_no_item_is_lost_or_done_twice(trouble, concurrency):
+async def test_no_item_is_lost_or_done_twice(trouble, concurrency, targets):
     settings, limit = TROUBLES[trouble]
     api = Api(**settings)
-    ask = bide.policy(on=ConnectionError)(api)
+    ask = bide.policy(on=ConnectionError, pool=targets and bide.Pool(list(targets)))(api)
     async with bide.map(ask, range(100), concurrency=concurrency) as results:
         assert sorted([result.value async for result in results]) == list(range(100))
     assert api.done == dict.fromkeys(range(100), 1)
@@ -69,7 +69,7 @@ def test_a_lone_thread_loses_only_the_items_that_show_the_outage(trouble):
         ask = bide.policy(on=ConnectionError)(serve)
         with bide.map(ask, range(100), concurrency=1, max_wait=None) as results:
             failed = [result.item for result in results if result.error]
-    assert len(failed) <= (4 if "outage" in trouble else 0)
+    assert len(failed) <= (3 if "outage" in trouble else 0)
     assert api.done == {item: 1 for item in range(100) if item not in failed}
 
 

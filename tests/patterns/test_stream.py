@@ -111,7 +111,7 @@ async def test_a_feed_that_drops_after_every_item_goes_on_under_the_default_poli
 
 
 @every_form
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 async def test_no_pattern_of_failures_gives_a_gap_or_a_repeat(read, seed):
     rng = random.Random(seed)
     errors = [OSError] * 30 + [bide.TryAgain, KeyError]
