@@ -9,10 +9,12 @@ PYTHONS ?= 3.11 3.12 3.13 3.14 3.14t
 
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python
-BENCHMARKS := overhead scale metrics soak storms http_overhead http_quota redis_fleet
+BENCHMARKS := overhead scale metrics soak storms header_quotas pool patterns shedding services \
+  databases http_overhead http_quota http_download redis_fleet redis_crowds
 # The tests that need no extra.
-CORE_TESTS := tests/core tests/overload tests/cancellation tests/properties tests/threads
-CORE_SOURCE := --omit='*/http/*,*/redis/*,*/otel.py,*/prometheus.py,*/metrics.py,*/census.py'
+CORE_TESTS := tests/core tests/overload tests/faults tests/cancellation tests/properties \
+  tests/threads tests/patterns tests/pool
+CORE_SOURCE := --omit='*/http/*,*/redis/*,*/grpc/*,*/sql.py,*/otel.py,*/prometheus.py,*/metrics.py,*/census.py'
 
 .PHONY: demo test lint coverage test-all bench docs package clean
 

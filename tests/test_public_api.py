@@ -71,7 +71,7 @@ def surface(*modules):
     return lines
 
 
-CORE = ("bide", "bide.events", "bide.testing")
+CORE = ("bide", "bide.events", "bide.guards", "bide.testing")
 EXTRAS = {
     "telemetry": ("bide.otel", "bide.prometheus"),
     "http": (
@@ -83,6 +83,7 @@ EXTRAS = {
         "bide.http.requests",
     ),
     "redis": ("bide.redis",),
+    "services": ("bide.grpc", "bide.sql"),
 }
 PINS = Path(__file__).with_name("public_api")
 
@@ -118,7 +119,7 @@ def test_importing_bide_loads_no_extra():
     script = "import sys, bide; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60).split()
     optional = {"trio", "httpx", "httpx2", "requests", "aiohttp", "redis", "valkey", "coredis"}
-    assert not {*optional, "opentelemetry", "prometheus_client"} & set(loaded)
+    assert not {*optional, "opentelemetry", "prometheus_client", "grpc", "tqdm"} & set(loaded)
 
 
 if __name__ == "__main__":
