@@ -130,7 +130,11 @@ class Server:
             if step.chunked:
                 framing = {"Transfer-Encoding": "chunked"}
                 body = b"%x\r\n%s\r\n" % (len(body), body) + b"0\r\n\r\n" * (step.then == "finish")
-            head = "".join(f"{k}: {v}\r\n" for k, v in (framing | step.headers).items())
+            head = "".join(
+                f"{name}: {line}\r\n"
+                for name, value in (framing | step.headers).items()
+                for line in (value if isinstance(value, list) else [value])
+            )
             connection.sendall(f"HTTP/1.1 {step.status} Scripted\r\n{head}\r\n".encode() + body)
             while step.then == "trickle":  # until the client hangs up
                 time.sleep(0.005)

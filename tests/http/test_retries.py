@@ -8,8 +8,9 @@ import pytest
 
 import bide
 import bide.http
+from bide.testing import instant
 
-from .drivers import ALL, ASYNC, BLOCKING, quick
+from .drivers import ALL, ASYNC, BLOCKING, EACH_KIND, quick
 from .server import RESET, STALL, Reply, Server
 
 
@@ -152,6 +153,30 @@ async def test_a_hint_is_a_floor(connect, server, events):
     await connect().fetch(server.script(Reply(503, {"retry-after-ms": "20"}), 200))
     assert time.monotonic() - started >= 0.02
     assert [event.cause for event in retries(events)] == ["hint"]
+
+
+THEN = "Tue, 05 Jan 2021 10:00:00 GMT"  # the server's clock is years behind
+HINTS = {
+    "epoch-ms": {"Date": THEN, "X-RateLimit-Remaining": 0, "X-RateLimit-Reset": 1609840830000},
+    "dated": {"Date": THEN, "Retry-After": THEN.replace("00 GMT", "30 GMT")},
+    "twice": {"Retry-After": [10, 30]},
+    "two-quotas": {"RateLimit": ['"a";r=0;t=2', '"b";r=0;t=30', '"c";r=5;t=90']},
+}
+
+
+@pytest.mark.parametrize("adapter", EACH_KIND)
+@pytest.mark.parametrize("hint", HINTS)
+async def test_a_hint_is_read_as_the_server_meant_it(connect, server, hint):
+    with instant() as clock:
+        answer = await connect(policy=None).fetch(server.script(Reply(429, HINTS[hint]), 200))
+    assert answer.status == 200
+    assert 25 <= clock.skipped <= 40
+
+
+async def test_a_cdns_gateway_error_is_retried_and_counted(connect, server):
+    policy = quick()
+    assert (await connect(policy=policy).fetch(server.script(522, 524, 200))).attempts == 3
+    assert policy.breaker.statistics().failures == 2
 
 
 async def test_a_malformed_hint_means_backoff_and_a_long_one_ends_it(connect, server):

@@ -9,6 +9,7 @@ import socket
 
 import anyio
 import pytest
+import requests
 
 import bide
 import bide.http
@@ -304,8 +305,31 @@ async def test_try_again_from_a_hook_cannot_send_an_empty_body(connect, server):
     assert len(server.seen) == 1
 
 
+@pytest.mark.parametrize("adapter", ["requests"])
+async def test_an_adapter_that_wraps_the_body_sees_all_of_it(connect, server):
+    class Recorder:
+        def __init__(self, file):
+            self._file = file
+
+        def __getattr__(self, name):
+            return getattr(self._file, name)
+
+        def read(self, *size):
+            recorded.append(data := self._file.read(*size))
+            return data
+
+    class Caching(requests.adapters.HTTPAdapter):
+        def build_response(self, request, raw):
+            raw._fp = Recorder(raw._fp)
+            return super().build_response(request, raw)
+
+    client, recorded = connect(), []
+    client.client.mount("http://", Caching())
+    assert (await client.fetch(server.url)).body == b"".join(recorded) == b"hello!"
+
+
 def test_a_session_can_be_copied_and_pickled(server):
-    with Session(idempotent=True) as session:
+    with Session(idempotent=True, pool=[server.url]) as session:
         session.trust_env = False
         for other in (copy.copy(session), pickle.loads(pickle.dumps(session))):
             with other:

@@ -49,7 +49,7 @@ class Adapter:
         self.rewinds = rewinds
         self.tries = 0
         # Auth, hooks and middlewares change a request as it is sent.
-        self._unsent = vars(request) | {"headers": request.headers.copy()}
+        self.unsent = vars(request) | {"headers": request.headers.copy()}
 
     # The request.
 
@@ -58,7 +58,7 @@ class Adapter:
 
     @property
     def path(self) -> str:
-        path: str = self._unsent["url"].path
+        path: str = self.unsent["url"].path
         return path
 
     @property
@@ -69,15 +69,15 @@ class Adapter:
         return self._credential
 
     def credentials(self) -> list[str]:
-        pairs = list(self._unsent["headers"].items())
-        if query := str(self._unsent["url"]).partition("?")[2]:
+        pairs = list(self.unsent["headers"].items())
+        if query := str(self.unsent["url"]).partition("?")[2]:
             pairs += [part.partition("=")[::2] for part in query.split("&")]
         return [str(value) for name, value in pairs if _CREDENTIAL.search(name)]
 
     def copy(self) -> Any:
         """A new request, as this one was before it was first sent."""
         request = object.__new__(type(self.request))
-        vars(request).update(self._unsent, headers=self._unsent["headers"].copy())
+        vars(request).update(self.unsent, headers=self.unsent["headers"].copy())
         return request
 
     def move(self, request: Any, address: Address) -> None:

@@ -258,8 +258,9 @@ class Exchange(Errors):
         return self._is_unsent or self._is_refused or self.is_idempotent()
 
     def is_local(self, error: Exception) -> bool:
-        if self._has_advanced or isinstance(error, _StillRunning):
-            return True
+        return self._has_advanced or isinstance(error, _StillRunning) or self._is_blameless(error)
+
+    def _is_blameless(self, error: Exception) -> bool:
         return super().is_local(error) or self.adapter.is_local(error)
 
     def is_timeout(self, error: Exception) -> bool:
@@ -272,8 +273,10 @@ class Exchange(Errors):
 
     def keep(self, result: Any, admission: Admission) -> None:
         def release(error: BaseException | None) -> Awaitable[None] | None:
-            if isinstance(error, TotalTimeoutError):
-                error = GeneratorExit()  # as if cancelled: its reader's hurry is nobody's failure
+            if isinstance(error, TotalTimeoutError) or (
+                isinstance(error, Exception) and self._is_blameless(error)
+            ):
+                error = GeneratorExit()  # which is neutral, like a cancellation
             ending = admission.end(error)
             return ending if admission.lineup.is_remote else run_blocking(ending)
 

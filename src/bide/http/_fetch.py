@@ -48,7 +48,9 @@ class Fetch(Exchange):
                 raise adapter.read_error(_WRONG_RANGE)
         if adapter.is_open(response) and adapter.wants_whole(response):
             await self._read_whole(attempt, response, [], response, None)
-        return await self.peek(response) if adapter.may_stream else response
+        if adapter.may_stream and adapter.status(response) >= 400:
+            await self.peek(response)
+        return response
 
     async def _read_whole(
         self,

@@ -12,7 +12,7 @@ from ._adapter import Adapter, Rewinds, is_first_sending, is_seekable, rewinds_f
 from ._body import Body
 from ._faults import Fault, fault_of, frames_of, wrapped
 from ._fetch import Fetch
-from ._httpx_io import AsyncReader, BlockingReader, BodyStream, OneShotStream, Timeouts
+from ._httpx_io import BodyStream, OneShotStream, Reader, Timeouts
 from ._origins import Address
 from ._settings import Idempotent, Policies, Pools, Settings
 
@@ -53,10 +53,10 @@ class _Adapter(Adapter):
         self.may_stream = options.pop("stream", False)
         self._options = options
         if self.rewinds is None:
-            self._unsent["stream"] = OneShotStream.around(library, request.stream)
+            self.unsent["stream"] = OneShotStream.around(library, request.stream)
 
     def address(self) -> Address:
-        url = self._unsent["url"]
+        url = self.unsent["url"]
         return url.scheme, url.raw_host.decode("ascii"), url.port
 
     def credentials(self) -> list[str]:
@@ -86,7 +86,7 @@ class _Adapter(Adapter):
         return header
 
     def is_body_untouched(self) -> bool:
-        return not self._unsent["stream"].is_touched
+        return not self.unsent["stream"].is_touched
 
     async def send(self, request: Any, is_capped: bool) -> Any:
         if is_capped:
@@ -99,7 +99,7 @@ class _Adapter(Adapter):
             if is_capped:
                 timeouts.is_capped = False
             if self.rewinds is None and type(request.stream) is self._library.ByteStream:
-                self._unsent["stream"], self.rewinds = request.stream, []  # auth has read it in
+                self.unsent["stream"], self.rewinds = request.stream, []  # auth has read it in
 
     def was_never_sent(self, request: Any, error: Exception) -> bool:
         if not isinstance(error, self._library.TransportError) or not (
@@ -153,8 +153,7 @@ class _Adapter(Adapter):
         return bool(response.http_version == "HTTP/2")
 
     def reader(self, response: Any, *, decode: bool = False) -> Any:
-        kind = BlockingReader if self.settings.is_blocking else AsyncReader
-        return kind(self._library, response, decode)
+        return Reader(self._library, response, decode, self.settings.is_blocking)
 
     def attach(self, response: Any, body: Body) -> None:
         response.stream = BodyStream.around(self._library, response.stream)

@@ -113,50 +113,38 @@ def _with_capped_reads(kind: type) -> type:
     return Capped
 
 
-class AsyncReader:
-    is_blocking = False
-
-    def __init__(self, library: Any, response: Any, decode: bool) -> None:
+class Reader:
+    def __init__(self, library: Any, response: Any, decode: bool, is_blocking: bool) -> None:
+        self.is_blocking = is_blocking
         self._library = library
         self._request = response.request
-        self._chunks = response.aiter_bytes() if decode else aiter(response.stream)
-        self._close = response.aclose if decode else response.stream.aclose
-
-    async def read(self) -> bytes | None:
-        try:
-            return await anext(self._chunks, None)
-        except self._library.RequestError as error:
-            error.request = self._request
-            raise
-
-    async def close(self) -> None:
-        try:
-            if isinstance(self._chunks, AsyncGeneratorType) and not self._chunks.ag_running:
-                await self._chunks.aclose()
-        finally:
-            await self._close()
-
-
-class BlockingReader:
-    is_blocking = True
-
-    def __init__(self, library: Any, response: Any, decode: bool) -> None:
-        self._library = library
-        self._request = response.request
-        self._chunks: Iterator[bytes] = response.iter_bytes() if decode else iter(response.stream)
-        self._close = response.close if decode else response.stream.close
+        self._source = response if decode else response.stream
         self._network = response.extensions.get("network_stream")
+        self._chunks: Any
+        if is_blocking:
+            self._chunks = response.iter_bytes() if decode else iter(response.stream)
+        else:
+            self._chunks = response.aiter_bytes() if decode else aiter(response.stream)
 
-    async def read(self) -> bytes | None:
-        if self._network is not None and time_left() is not None:
-            with contextlib.suppress(TypeError):  # a stream of the user's, with slots
-                self._network.__class__ = _with_capped_reads(self._network.__class__)
-            self._network = None
+    async def read(self) -> Any:
         try:
+            if not self.is_blocking:
+                return await anext(self._chunks, None)
+            if self._network is not None and time_left() is not None:
+                with contextlib.suppress(TypeError):  # a stream of the user's, with slots
+                    self._network.__class__ = _with_capped_reads(self._network.__class__)
+                self._network = None
             return next(self._chunks, None)
         except self._library.RequestError as error:
             error.request = self._request
             raise
 
     async def close(self) -> None:
-        self._close()
+        if self.is_blocking:
+            self._source.close()
+            return
+        try:
+            if isinstance(self._chunks, AsyncGeneratorType) and not self._chunks.ag_running:
+                await self._chunks.aclose()
+        finally:
+            await self._source.aclose()

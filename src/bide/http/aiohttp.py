@@ -196,7 +196,7 @@ class _Adapter(Adapter):
             _handed_on.set((self._timer, _address(response.url) if is_relative else None))
 
     def address(self) -> Address:
-        return _address(self._unsent["url"])
+        return _address(self.unsent["url"])
 
     def copy(self) -> Any:
         request = super().copy()

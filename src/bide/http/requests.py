@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import http.client
 import io
 import operator
 import sys
@@ -115,9 +116,11 @@ class _Reader:
         # While it decodes, urllib3 holds back a short block, which a cut would then lose.
         decode = decode and "Content-Encoding" in raw.headers
         self._chunks: Iterator[bytes]
-        if hasattr(raw, "read1"):
+        # Only `read1` returns as soon as it has anything. It is new in urllib3 2.2, and would
+        # bypass an adapter that wraps the file, as CacheControl's does.
+        if hasattr(raw, "read1") and isinstance(vars(raw).get("_fp"), http.client.HTTPResponse):
             self._chunks = iter(lambda: raw.read1(_BLOCK, decode_content=decode) or None, None)
-        else:  # before urllib3 2.2, a read waits for a whole block
+        else:
             self._chunks = raw.stream(2**14 if time_left() is None else 128, decode_content=decode)
 
     async def read(self) -> bytes | None:
@@ -225,11 +228,11 @@ class _Adapter(Adapter):
             self.redirected_to = self.address()
 
     def address(self) -> Address:
-        return _address(self._unsent["url"])
+        return _address(self.unsent["url"])
 
     @property
     def path(self) -> str:
-        path: str = urlsplit(self._unsent["url"]).path
+        path: str = urlsplit(self.unsent["url"]).path
         return path
 
     def copy(self) -> Any:
