@@ -273,8 +273,8 @@ class Admission:
                 guard.observe(ticket, reply, self.caller)
 
     def ticket_of(self, kind: str) -> Ticket | None:
-        for guard, ticket in zip(self.lineup.guards, self.tickets, strict=False):
-            if guard.kind == kind:
+        for index, ticket in enumerate(self.tickets):
+            if self.lineup.guards[index].kind == kind:
                 return ticket
         return None
 

@@ -261,9 +261,10 @@ class Balancer:
     def end(self, now: float, pick: Pick, history: History, began: float, result: Result) -> None:
         member, is_probe = pick
         health, tier = member.health, member.tier
-        if result in _LEFT and self._is_overdue(member, now - began, result):
+        is_answered = result is _SUCCESS or result not in _UNANSWERED
+        if not is_answered and result in _LEFT and self._is_overdue(member, now - began, result):
             result = Result.TIMEOUT
-        health.end(now, began, is_answered=result not in _UNANSWERED)
+        health.end(now, began, is_answered=is_answered)
         if member.is_removed:
             return
         self.recheck(now, member)

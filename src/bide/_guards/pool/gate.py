@@ -40,14 +40,15 @@ from .history import History, Result
 from .machine import RECHECK_INTERVAL, Claim, Guards, Lease, PoolMachine, Tiers
 from .tier import Member
 
+_SUCCESS = Result.SUCCESS
 _BROKEN = (Result.FAILURE, Result.TIMEOUT)
 # The results after which a call may do better at another target.
 _ELSEWHERE = (*_BROKEN, Result.THROTTLED, Result.SPENT)
 # The ends of a stream that add nothing to what its first answer showed.
 _NO_NEWS = (Result.SUCCESS, Result.CUT_SHORT, Result.ABANDONED)
 
-# Under `bide.policy`, so many quick failovers use none of an unset `attempts`. They skip the backoff,
-# so a blip that all targets share would otherwise take every attempt within a moment.
+# Under `bide.policy`, so many quick failovers use none of an unset `attempts`. They skip the
+# backoff, so a blip that all targets share would otherwise take every attempt within a moment.
 _FREE_FAILOVERS = 4
 
 
@@ -116,8 +117,7 @@ class InnerPool(InnerGuard):
     # Entering.
 
     def _history(self, caller: InnerCaller) -> History:
-        notes = caller.notes
-        history: History = notes.get(self) or notes.setdefault(self, History())
+        history: History = caller.notes.setdefault(self, History())
         return history
 
     def _claim(self, caller: InnerCaller) -> Claim:
@@ -213,29 +213,29 @@ class InnerPool(InnerGuard):
             return self.machine.balancer.is_failing(lease.pick[0])
 
     def exit(self, ticket: Lease, verdict: Verdict, outcome: InnerOutcome) -> Pending:
-        lease, pending = ticket, None
-        is_success = verdict is SUCCESS and outcome.error is None
-        result = Result.SUCCESS if is_success else _result(verdict, outcome)
-        for guard, own in lease.held():
-            judged = verdict if outcome.error is None else _verdict_at(guard, result, outcome)
+        lease, pending, error = ticket, None, outcome.error
+        result = _SUCCESS if verdict is SUCCESS and error is None else _result(verdict, outcome)
+        for index, own in enumerate(lease.tickets):
+            guard = lease.guards[index]
+            judged = verdict if error is None else _verdict_at(guard, result, outcome)
             if more := guard.exit(own, judged, outcome):
                 pending = both(pending, more)
+        queue, machine = self.line.queue, self.machine
         with LOCK:
-            queue, machine = self.line.queue, self.machine
             now = queue.now()
             if machine.in_flight:  # else the lease is from before a restart
                 machine.in_flight -= 1
             if lease.is_answered and result in _NO_NEWS:
                 lease.pick[0].health.in_flight -= 1
                 machine.balancer.recheck(now, lease.pick[0])
+            elif error is None or result not in _ELSEWHERE:
+                machine.balancer.end(now, lease.pick, lease.history, lease.began, result)
             else:
-                has_worked = result in _BROKEN and _has_advanced(outcome)
-                shown = Result.REFUSAL if has_worked else result
+                shown = Result.REFUSAL if result in _BROKEN and _has_advanced(outcome) else result
                 machine.balancer.end(now, lease.pick, lease.history, lease.began, shown)
-            if result in _ELSEWHERE:
                 self._plan_retry(now, lease, result, outcome)
             if queue.line:
-                if is_success:
+                if result is _SUCCESS:
                     self.line.durations.add(now - lease.began)
                 queue.wake_first()
         if machine.balancer.changes:

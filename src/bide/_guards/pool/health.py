@@ -92,7 +92,9 @@ class Health:
 
     def succeed(self, now: float, latency: float) -> None:
         self._samples += 1
-        self.latency += (latency - self.latency) * max(self._count(now, 0), 1 / self._samples)
+        if (weight := self._count(now, 0.0)) * self._samples < 1:
+            weight = 1 / self._samples
+        self.latency += (latency - self.latency) * weight
 
     def extend_streak(self, usual_error_rate: float) -> None:
         if not self.streak:

@@ -26,9 +26,10 @@ class Guards:
     """One target's limiters and bulkhead. `every` has the local ones first."""
 
     def __init__(self, guards: Collection[InnerGuard]) -> None:
-        self.local = [each for each in guards if isinstance(each, Debit) and not each.is_remote]
-        self.remote = [each for each in guards if each not in self.local]
-        self.every = (*self.local, *self.remote)
+        local = [each for each in guards if isinstance(each, Debit) and not each.is_remote]
+        self.local = [(each, each.gate.queue) for each in local]
+        self.remote = [each for each in guards if each not in local]
+        self.every = (*local, *self.remote)
 
 
 class Lease:
@@ -83,8 +84,7 @@ class PoolMachine(Machine):
     def _delay_at(self, member: Member, caller: InnerCaller) -> float:
         guards: Guards = member.guards
         longest = 0.0
-        for guard in guards.local:
-            queue = guard.gate.queue
+        for guard, queue in guards.local:
             machine, now = queue.machine, queue.now()
             if not queue.lanes:  # it paces and learns as if the pool's waiters were its own
                 machine.has_waiters = machine.is_awaited = self.has_waiters
@@ -141,9 +141,8 @@ class PoolMachine(Machine):
 
     def debit(self, now: float, cost: Any) -> Lease:
         lease, member = Lease(cost.pick, cost.history, now), cost.pick[0]
-        for guard in member.guards.local:
-            queue = guard.gate.queue
-            lease.tickets.append(guard.admitted(queue.machine.debit(queue.now(), guard.cost)))
+        for guard, queue in member.guards.local:
+            lease.tickets.append(guard.admitted(queue.machine.debit(queue.clock(), guard.cost)))
         self.in_flight += 1
         if self.has_waiters and (crowd := cost.queue.crowd) and member.busy_until < now - PATIENCE:
             crowd.begin(now)  # a target had room to spare, so the line stands by choice
@@ -161,7 +160,7 @@ class PoolMachine(Machine):
 
     def holders(self) -> Collection[Any]:
         held = [
-            [slot for guard in guards.local for slot in guard.gate.machine.holders()]
+            [slot for _, queue in guards.local for slot in queue.machine.holders()]
             for guards in self._guards.values()
         ]
         return [slot for slots in held for slot in slots] if all(held) else ()
@@ -190,15 +189,14 @@ class PoolMachine(Machine):
         is_long = member.hinted_until - now > caller.max_retry_after + EPSILON
         if is_long and member.paused_until > now:
             return member.hinted_until - now
-        for guard in member.guards.local:
-            queue = guard.gate.queue
+        for _, queue in member.guards.local:
             if (seconds := queue.machine.refusal(queue.now(), caller)) is not None:
                 return float(seconds)
         return None
 
 
 def _stalled_for(member: Member) -> float:
-    queues = [guard.gate.queue for guard in member.guards.local]
+    queues = [queue for _, queue in member.guards.local]
     return max((queue.machine.stalled_for(queue.clock()) for queue in queues), default=0.0)
 
 
@@ -206,7 +204,7 @@ def _room_at(member: Member, until: float) -> float:
     """About how many calls a busy target takes in a caller's patience, which ends at `until`."""
     if until < member.busy_until < math.inf or _stalled_for(member):
         return 0.0
-    gaps = [guard.gate.machine.recovery(guard.cost) for guard in member.guards.local]
+    gaps = [queue.machine.recovery(guard.cost) for guard, queue in member.guards.local]
     if member.busy_until == math.inf:
         gaps.append(member.health.latency / max(1, member.health.in_flight))
     gap: float = max(gaps, default=0.0)
