@@ -13,6 +13,7 @@ from ..core.support import (
     async_forms,
     every_form,
     hedged_forms,
+    later,
     near,
     outcome_of,
     pass_time,
@@ -148,6 +149,17 @@ async def test_a_primary_goes_down_and_comes_back(events):
     ]
 
 
+async def test_a_backup_that_was_down_long_ago_is_tried_when_it_is_needed():
+    targets, pool = Targets(main=OSError, spare=OSError), Pool(["main"], ["spare"])
+    policy = retrying(on=OSError, attempts=2, pool=pool)
+    await steadily(1, policy.call, targets)
+    targets.set(main="main")
+    await steadily(60, policy.call, targets, rate=0.1)
+    assert states(pool) == {"main": "up", "spare": "down"}
+    targets.set(main=OSError, spare="spare")
+    assert await policy.call(targets) == "spare"
+
+
 async def test_a_silent_primary_is_passed_over_before_any_timeout():
     targets = Targets(main=Slow(0.02), spare="ok")
     policy = retrying(on=OSError, attempt_timeout=60, pool=Pool(["main"], ["spare"]))
@@ -231,6 +243,25 @@ async def test_a_batch_waits_out_an_outage_of_every_target_and_sends_it_few_call
     outcomes, times = await together(*(policy.call(service) for _ in range(40)))
     assert (outcomes, max(times) < 24) == (["ok"] * 40, True)
     assert service.calls < 150
+
+
+async def test_a_long_stream_is_load_but_neither_latency_nor_silence():
+    pool = Pool(["main"], ["spare"])
+    policy = retrying(on=OSError, pool=pool)
+
+    async def source():
+        for pause in (0.1, 60):
+            await anyio.sleep(pause)
+            yield pause
+
+    async def read():
+        async with policy.stream(source) as items:
+            return [item async for item in items]
+
+    outcomes, _ = await together(steadily(10, read, rate=2), later(30, pool.statistics))
+    main, spare = outcomes[1]
+    assert (main.state, main.in_flight, main.latency, spare.calls) == ("up", 20, near(0.1), 0)
+    assert pool.statistics()[0].in_flight == 0
 
 
 async def test_impatient_callers_do_not_take_a_primary_down():

@@ -98,3 +98,19 @@ def test_a_copy_has_the_targets_and_none_of_the_calls(copied):
     assert retrying(on=(), pool=twin).call_sync(lambda: bide.current_attempt().target) == "a"
     for each in (pool, twin):
         assert [(one.calls, one.in_flight) for one in each.statistics()] == [(1, 0), (0, 0)]
+
+
+def test_a_pool_is_no_block_and_no_decorator():
+    with pytest.raises(TypeError, match="pass it to a policy"), Pool(["a"]):
+        pass
+    with pytest.raises(TypeError, match="pass it to a policy"):
+        Pool(["a"])(str)
+
+
+async def test_a_new_name_is_that_of_its_rejections_and_limiters():
+    pool = Pool(["a"], name="old")
+    pool.name = "new"
+    policy = retrying(on=Throttled, pool=pool)
+    await outcome_of(policy.call(Service(Throttled(3600))))
+    assert (await outcome_of(policy.call(Service()))).name == "new"
+    assert "new[0][0]" in [guard.name for guard in bide.live_guards()]

@@ -1,9 +1,11 @@
 """`Pool`: replicas, regions, keys or providers that stand in for each other."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Self
 
+from ..._args import label
 from ..._callables import callback
 from ..._facade import inner_of
 from ..._runtime.lock import LOCK
@@ -69,8 +71,8 @@ class Pool(OwnGuard[InnerPool]):
     Args:
         targets: The first tier: any hashable objects. A duplicate counts once.
         backups: Further tiers. Each serves when no target above it can within a second.
-        limiter: Makes a target's limiter, or a list of them. By default each target has one that
-            learns its quota from throttling.
+        limiter: Makes a target's limiter, or a list of them. If unset, under `bide.policy` each
+            target has one that learns its quota.
         bulkhead: Makes a target's bulkhead.
         name: The name in errors, events and metrics.
     """
@@ -94,6 +96,17 @@ class Pool(OwnGuard[InnerPool]):
         self.update(targets, *backups)
 
     @property
+    def name(self) -> str | None:
+        """The name in errors, events and metrics."""
+        return self._inner.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        with LOCK:
+            self._inner.name = label(name)
+            self._name_limiters()
+
+    @property
     def tiers(self) -> tuple[tuple[Any, ...], ...]:
         """The targets, tier by tier. Each `update` makes a new tuple."""
         return self._inner.machine.tiers
@@ -102,15 +115,18 @@ class Pool(OwnGuard[InnerPool]):
         """Replace the targets, and keep what is known of those that stay."""
         checked, known = _checked(tiers), self._guards
         guards = {}
-        for rank, tier in enumerate(checked):
-            for index, target in enumerate(tier):
-                own = guards[target] = known[target] if target in known else self._make(target)
-                if self._factories["limiter"] is None:
-                    own[-1].name = self._inner.label((rank, index))
+        for target in itertools.chain(*checked):
+            guards[target] = known[target] if target in known else self._make(target)
         inner = {target: Guards([inner_of(each) for each in own]) for target, own in guards.items()}
         with LOCK:
             self._guards = guards
             self._inner.update(checked, inner)
+            self._name_limiters()
+
+    def _name_limiters(self) -> None:
+        if self._factories["limiter"] is None:
+            for target, member in self._inner.machine.balancer.members.items():
+                self._guards[target][-1].name = self._inner.label(member.position)
 
     def _make(self, target: Hashable) -> list[Shell[Any]]:
         guards = []

@@ -160,12 +160,15 @@ class Balancer:
 
     def _last_resort(self, now: float, history: History, member: Member | None) -> Pick | None:
         """No target is both new to the call and well. `member` is the best that is not down."""
-        if member is not None and member.health.streak < 2:
-            return member, False
         tries = history.tries
-        if member is None and any(tier.up for tier in self.tiers):
-            due = (tier.down.due(now) for tier in self.tiers)
-            return next(((each, True) for each in due if each and each not in tries), None)
+        if any(tier.up for tier in self.tiers):
+            for tier in self.tiers:
+                if (due := tier.down.due(now)) and due not in tries:
+                    return due, True
+            if member is None:
+                return None
+            if member.health.streak < 2:
+                return member, False
         down = [
             each for each in self._longest_down(now, history) if not member or each not in tries
         ]
