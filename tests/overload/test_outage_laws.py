@@ -279,3 +279,45 @@ def test_calls_that_never_end_do_not_hold_the_limit_for_ever():
             driver.now += driver.circuit.recheck_in(driver.now)
         else:
             driver.begin()
+
+
+def test_probes_that_hang_hold_few_threads():
+    driver, began = Driver(), []
+    driver.failures_to_open(TIMEOUT, after=0.5)
+    while driver.now < 200:
+        circuit = driver.circuit
+        driver.now += min(circuit.delay(driver.now), circuit.recheck_in(driver.now))
+        if not circuit.delay(driver.now):
+            driver.begin()[0].is_blocking = True
+            began.append(driver.now)
+    assert len(began) <= 12
+    assert began[-1] - began[-2] == pytest.approx(30)
+
+
+@pytest.mark.parametrize(("result", "calls"), [(FAILURE, 4), (TIMEOUT, 2)])
+def test_a_few_bad_requests_and_their_retries_are_no_outage(result, calls):
+    driver = Driver()
+    for call in range(1, calls + 1):
+        assert driver.is_closed
+        for attempt in range(5 if call < calls else 4):
+            driver.call(result, after=0.1, is_retry=attempt > 0)
+    assert not driver.is_closed
+
+
+def test_one_hanging_request_is_an_outage_only_for_a_client_that_has_no_others():
+    driver = Driver()
+    for _ in range(20):
+        driver.now += 5
+        driver.call(SUCCESS)
+    driver.call(TIMEOUT, after=1)
+    assert driver.failures_to_open(TIMEOUT, after=1, is_retry=True) == 2
+
+
+@pytest.mark.parametrize("is_retry", [False, True])
+def test_retries_that_get_a_500_hold_it_open_for_seconds_only(is_retry):
+    driver = Driver()
+    driver.failures_to_open(Result.REQUEST_FAILURE)
+    opened_at = driver.now
+    while not driver.is_closed and driver.now < 100:
+        driver.call(Result.REQUEST_FAILURE, is_retry=is_retry)
+    assert driver.is_closed == is_retry == (8 < driver.now - opened_at < 11)

@@ -7,7 +7,7 @@ from typing import Any
 from .._args import UNSET, Duration, Unset, flag
 from .._errors import CircuitOpenError, RejectedError
 from .._match import On, matcher
-from .._runtime import loop_thread
+from .._runtime import context, loop_thread
 from .._runtime.lock import LOCK
 from .._telemetry import report
 from .._timing.backoff import Backoff
@@ -35,6 +35,8 @@ from .protocol import (
     Verdict,
 )
 from .shells import OwnGuard
+
+_CHEAP_ATTEMPTS = 3  # of the usual five
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,9 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         return (self.free_ticket.is_valid or self.circuit.is_free) and not self.queue.line
 
     def try_enter(self, caller: InnerCaller, cost: float = CALL) -> Ticket | None:
-        if (ticket := self.free_ticket).spare > 0:
+        # A batch's calls are all timed, as only their order tells its bad items from an outage.
+        ticket, change = self.free_ticket, context.changes.get()
+        if ticket.spare > 0 and (change is None or change.situation.batch is None):
             ticket.spare -= 1
             return ticket
         if not self.circuit.is_free:
@@ -101,15 +105,26 @@ class BreakerGate(Gate[Permits], InnerBreaker):
             if wait:
                 raise self.rejection(wait)
             [ticket] = await wait_at((self,), (cost,), caller)
-        return self._admitted(ticket)
+        return self._admitted(ticket, caller)
 
     async def check(self, caller: InnerCaller) -> None:
         await self.enter(caller, CHECK)
+        # A failed probe uses an attempt, so a call that has few left lets the others go first.
+        for _ in range(min(caller.number - _CHEAP_ATTEMPTS, 2)):
+            if self.queue.line and self._is_costly_probe(caller):
+                await self.enter(caller, CHECK)
+
+    def _is_costly_probe(self, caller: InnerCaller) -> bool:
+        """Whether it has few attempts left, and time to wait."""
+        if caller.number <= _CHEAP_ATTEMPTS or self.circuit.state is CLOSED or self.is_certain:
+            return False
+        with LOCK:
+            return self.wait_left(caller, math.inf) > 0
 
     async def permit(self, caller: InnerCaller) -> Ticket | None:
         with LOCK:
             ticket = self._admit_now(caller, CALL, is_next=True)
-        return ticket and self._admitted(ticket)
+        return ticket and self._admitted(ticket, caller)
 
     def _admit_now(self, caller: InnerCaller, cost: float, *, is_next: bool) -> Permit | None:
         now = self.queue.now()
@@ -129,9 +144,11 @@ class BreakerGate(Gate[Permits], InnerBreaker):
             return self.max_wait > 0
         return caller.may_retry and self._wait_by_default(caller, 0.0) > 0
 
-    def _admitted(self, permit: Permit) -> Permit:
+    def _admitted(self, permit: Permit, caller: InnerCaller) -> Permit:
         try:
             if permit is not UNCOUNTED and not self.circuit.is_free:
+                permit.is_blocking = not caller.is_async
+                permit.is_costly = self._is_costly_probe(caller)
                 nesting.hold(self, permit)
             self.announce()
         except BaseException:
@@ -144,17 +161,18 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         return self.max_wait - waited if self.is_certain else self._wait_by_default(caller, waited)
 
     def _wait_by_default(self, caller: InnerCaller, waited: float) -> float:
-        if self._is_forced() or (not caller.is_async and self._needs_this_loop()):
+        if self._is_forced() or (not caller.is_async and self._needs_loop_of(caller)):
             return 0.0
         now, crowd = self.queue.clock(), self.queue.crowd
         crowded_for = crowd.age(now) if crowd is not None and crowd.is_growing else 0.0
         return outage_wait_left(caller, waited, self.circuit.outage_age(now), crowded_for)
 
-    def _needs_this_loop(self) -> bool:
+    def _needs_loop_of(self, caller: InnerCaller) -> bool:
         """Whether to block this thread would hold up the tasks that a waiter depends on."""
         if not (thread := loop_thread()):
             return False
-        lanes = (lane for lane in self.queue.lanes.values() if lane.loop is not None)
+        own = caller.runtime.loop()
+        lanes = (lane for lane in self.queue.lanes.values() if lane.loop is not own)
         probes = self.circuit.probes
         return thread in (*(lane.thread for lane in lanes), *(probe.thread for probe in probes))
 
@@ -169,12 +187,16 @@ class BreakerGate(Gate[Permits], InnerBreaker):
             return
         nesting.release(ticket)
         circuit, result = self.circuit, result_of(verdict, outcome)
+        caller = outcome.caller
+        is_retry = caller.number > 1
+        if verdict is FAILURE:  # a pool may have kept the call's earlier failures to itself
+            is_retry = caller.notes.setdefault((self, "failed"), caller.number) < caller.number
         with LOCK:
             now = self.queue.now()
             permit = ticket
             if type(ticket) is Pass:
                 permit = circuit.permit_of(ticket, now - outcome.elapsed, result)
-            circuit.record(now, permit, result, is_retry=outcome.caller.number > 1)
+            circuit.record(now, permit, result, is_retry=is_retry)
             if result is Result.SUCCESS and permit.is_timed:
                 self.durations.add(now - permit.began)
             elif verdict is FAILURE and not self.machine.shadow:

@@ -24,6 +24,7 @@ from .ramp import Latency
 
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN
 _LONGEST_GAP = 2.0  # between the probes of a busy client
+_LONGEST_COSTLY_GAP = 6.0
 DEFAULT_OPEN_FOR = Exponential(0.1, _LONGEST_GAP, factor=1.6, jitter=0.3)
 PROBE_TIMEOUT = 30.0
 
@@ -31,7 +32,7 @@ PROBE_TIMEOUT = 30.0
 _HEALTHY_SPELL = 10.0
 # If nobody came to probe for this long, it is not known that the outage went on.
 _UNWATCHED = 30.0
-_WIDESPREAD = 3
+_WIDESPREAD = 4
 # Calls that come closer together than this are not all timed.
 _FAST = 0.004
 # Retries that get a 500 for this long may all be bad requests, which must not hold up the rest.
@@ -150,7 +151,11 @@ class Circuit:
     def recheck_in(self, now: float) -> float:
         """Seconds until an infinite `delay` may end, though no call does."""
         if self.probes:
-            return self.probes[0].began + min(self.probe_timeout, self._failure_shows_in()) - now
+            probe, seconds = self.probes[0], self.probe_timeout
+            if probe.is_blocking and self.rules.probe_timeout is None:
+                # Each probe that hangs holds a thread, so they get rarer as the outage goes on.
+                seconds = min(PROBE_TIMEOUT, max(seconds, self.outage_age(probe.began)))
+            return probe.began + min(seconds, self._failure_shows_in()) - now
         if self.state is CLOSED and self.limit < math.inf:
             # Calls that never end must not hold every place.
             return self._admitted_at + max(1.0, 2 * self.latency.recent) - now
@@ -229,7 +234,7 @@ class Circuit:
         elif self.state is CLOSED:
             self._record_call(now, permit, result, is_retry=is_retry)
         elif is_probe or result in ANSWERS or self.rules.fixed_open_time:
-            self._record_probe(now, now - permit.began, result, is_retry=is_retry)
+            self._record_probe(now, permit, result, is_retry=is_retry)
 
     def _weigh_duration(self, permit: Permit, took: float, result: Result) -> Result:
         if result is Result.SUCCESS and permit.is_timed:
@@ -284,7 +289,8 @@ class Circuit:
             self._catch_up()
             self.free_pass.revoke()
 
-    def _record_probe(self, now: float, took: float, result: Result, *, is_retry: bool) -> None:
+    def _record_probe(self, now: float, permit: Permit, result: Result, *, is_retry: bool) -> None:
+        took = now - permit.began
         self._count(now, result)
         is_in_doubt = is_retry and result is Result.REQUEST_FAILURE
         if is_in_doubt and self.outage_age(now) > _LONGEST_DOUBT and not self.rules.fixed_open_time:
@@ -292,7 +298,7 @@ class Circuit:
             self.close(now, ramp=False)
         elif result not in ANSWERS:
             timeout = took if result is Result.TIMEOUT else math.inf
-            self._trip(now, self._outage._replace(timeout=timeout, fails_in=took), "probe", took)
+            self._trip(now, self._outage._replace(timeout=timeout, fails_in=took), "probe", permit)
         elif self.period.successes >= self.rules.successes:
             self.close(now, ramp=not self._outage.was_hiccup(now - took))
 
@@ -335,14 +341,18 @@ class Circuit:
         limit, self._monitor = self.limit, Monitor(self.latency, self.rules.shortest_run)
         self._report_limit(limit)
 
-    def _trip(self, now: float, outage: Outage, reason: str, probed_for: float = 0) -> None:
+    def _trip(self, now: float, outage: Outage, reason: str, probe: Permit | None = None) -> None:
         is_fixed, ladder = self.rules.fixed_open_time, self.open_for
         relapsed = is_fixed and now - self._closed_at <= max(_HEALTHY_SPELL, 2 * ladder.latest)
         if self.state is CLOSED and not relapsed:
             ladder.rung = 0
         seconds = ladder.climb()
         if not is_fixed:
-            seconds = max(seconds - probed_for, self._monitor.probe_gap(outage))
+            if probe is not None:
+                if probe.is_costly:
+                    seconds = max(seconds, min(self.outage_age(now) / 4, _LONGEST_COSTLY_GAP))
+                seconds -= now - probe.began
+            seconds = max(seconds, self._monitor.probe_gap(outage))
         self._outage, self.reopens_at = outage, now + seconds
         self._change(OPEN, seconds, reason)
 

@@ -51,7 +51,16 @@ class Period:
 class Permit:
     """A call that the circuit admitted. `period` is None if its result is not to count."""
 
-    __slots__ = ("began", "concurrency", "is_answered", "period", "serial", "thread")
+    __slots__ = (
+        "began",
+        "concurrency",
+        "is_answered",
+        "is_blocking",
+        "is_costly",
+        "period",
+        "serial",
+        "thread",
+    )
 
     def __init__(self, period: Period | None, began: float, thread: int = 0) -> None:
         self.period = period
@@ -60,6 +69,8 @@ class Permit:
         self.serial = 0
         self.concurrency = 0  # the timed calls in flight, with this one
         self.is_answered = False  # whether its success has been counted, though it may yet fail
+        # For a probe: whether it holds a thread, and whether it uses one of a call's last attempts.
+        self.is_blocking = self.is_costly = False
 
     @property
     def is_timed(self) -> bool:

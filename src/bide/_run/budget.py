@@ -123,9 +123,15 @@ class EarnedBudget(Budget):
             return False
         if call.has_advanced or call.operation.weight(cast(Exception, outcome.error)) < 1:
             return False
-        if call.lineup is None or (breaker := call.lineup.breaker) is None:
+        if call.plan.breaker is None:
             return not (outcome.is_throttling or isinstance(outcome.error, TryAgain))
-        return "breaker" in outcome.failed_at and breaker.gauges()["state"] == "closed"
+        return "breaker" in outcome.failed_at
+
+    def try_spend(self, call: "Call") -> float | None:
+        breaker = None if call.lineup is None else call.lineup.breaker
+        if breaker is not None and breaker.gauges()["state"] != "closed":
+            return 0.0  # it sets the pace
+        return super().try_spend(call)
 
     def describe(self) -> str:
         return "earned by successes"
