@@ -46,12 +46,12 @@ TROUBLES = {
 }
 
 
-@pytest.mark.parametrize(("concurrency", "targets"), [(4, None), (16, "ab")])
+@pytest.mark.parametrize(("concurrency", "tiers"), [(4, None), (16, (["a", "b"], ["c"]))])
 @pytest.mark.parametrize("trouble", TROUBLES)
-async def test_no_item_is_lost_or_done_twice(trouble, concurrency, targets):
+async def test_no_item_is_lost_or_done_twice(trouble, concurrency, tiers):
     settings, limit = TROUBLES[trouble]
     api = Api(**settings)
-    ask = bide.policy(on=ConnectionError, pool=targets and bide.Pool(list(targets)))(api)
+    ask = bide.policy(on=ConnectionError, pool=tiers and bide.Pool(*tiers))(api)
     async with bide.map(ask, range(100), concurrency=concurrency) as results:
         assert sorted([result.value async for result in results]) == list(range(100))
     assert api.done == dict.fromkeys(range(100), 1)
