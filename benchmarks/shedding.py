@@ -1,8 +1,8 @@
 """A FastAPI service under uvicorn or hypercorn, offered three times what it can serve.
 
 Clients give up after 1 s, and a fifth of their requests are critical. Capacity is what the
-unprotected service gives to callers that wait for each answer. Requests that are sent in the first
-second of a storm, or as it ends, are not scored.
+unprotected service gives to callers that connect in the same way and wait for each answer. Requests
+that are sent in the first second of a storm, or as it ends, are not scored.
 
 The parts are `storm` (with bide), `peers` (with no protection, and with `--limit-concurrency`),
 `others` (threads, trio and a fixed limit), `calm` (80% load), `cost` (an empty handler) and
@@ -29,7 +29,7 @@ from websockets.asyncio.client import connect
 from .load import PATIENCE, Clients
 from .table import print_table
 
-SETTLING, ENDING = 1.0, 0.3
+SETTLING, ENDING = 1.0, 0.5
 MOST_P99 = {"cpu": 0.1, "mixed": 0.15, "io": 0.15}
 LOOPS = ("asyncio", "uvloop")
 
@@ -85,13 +85,12 @@ async def cpu_time(port):
 
 
 @functools.cache
-def capacity(handler, server):
+def capacity(handler, server, connections):
     async def measure():
         async with service(server, "none") as port:
-            with contextlib.closing(Clients(port)) as clients:
+            with contextlib.closing(Clients(port, keep_alive=connections == "kept")) as clients:
                 await clients.get(f"/{handler}")
-                workers = 40 if handler == "def-io" else 20
-                return await clients.throughput(f"/{handler}", 1.2, workers)
+                return await clients.throughput(f"/{handler}", 1.2)
 
     return uvloop.run(measure())
 
@@ -115,7 +114,7 @@ def is_served(reply):
 
 
 def storm_row(cell, options):
-    most = capacity(cell.handler, cell.server)
+    most = capacity(*cell[:3])
     seconds = options.seconds / (1 if cell.protection.startswith("bide") else 2)
     replies = uvloop.run(offer(cell, options.load * most, seconds, options.seed))
     latencies = [reply.latency for reply in replies if is_served(reply)]
@@ -129,7 +128,7 @@ def storm_row(cell, options):
 
 
 def calm_row(cell, options):
-    rate = 0.8 * capacity(cell.handler, cell.server)
+    rate = 0.8 * capacity(*cell[:3])
     replies = uvloop.run(offer(cell, rate, 1.5 * options.seconds, options.seed))
     lost = statistics.fmean(not is_served(reply) for reply in replies)
     p99 = quantile([reply.latency for reply in replies if is_served(reply)], 0.99)
@@ -140,8 +139,8 @@ async def cost_row(server, seconds):
     """The two services take short turns, so that a drift of the machine's speed cancels out."""
     async with service(server, "none") as bare, service(server, "bide") as protected:
         pair, rates = [Clients(bare), Clients(protected)], []
-        for _ in range(max(3, round(seconds / 0.2))):
-            rates.append([await clients.throughput("/empty", 0.1) for clients in pair])
+        for _ in range(max(3, round(seconds / 0.5))):
+            rates.append([await clients.throughput("/empty", 0.25) for clients in pair])
         for clients in pair:
             clients.close()
     loss = 1 - statistics.median(after / before for before, after in rates)
@@ -207,7 +206,7 @@ def run_part(part, options):
         header = ["server", "goodput", "health checks answered", "slowest echo, ms"]
         header += ["longest gap in 25 streams of 10 events a second, ms", "CPU when idle"]
         rows = [
-            uvloop.run(beside_row(server, capacity("cpu", server), options.seconds))
+            uvloop.run(beside_row(server, capacity("cpu", server, "kept"), options.seconds))
             for server in servers
         ]
         print_table("Beside a storm", header, rows)

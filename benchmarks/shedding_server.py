@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+import threading
 import time
 
 import anyio
@@ -31,6 +32,7 @@ def priority_of(scope):
 
 def make_app(protection, sleep):
     app, connections = FastAPI(), anyio.Semaphore(10, fast_acquire=True)
+    blocking_connections = threading.Semaphore(10)
     if protection in BULKHEADS:
         bulkhead = BULKHEADS[protection]()
         app.add_middleware(Middleware, bulkhead=bulkhead, priority=priority_of, exempt="/health")
@@ -65,7 +67,8 @@ def make_app(protection, sleep):
 
     @app.get("/def-io")
     def def_io():
-        time.sleep(0.2)  # in one of the 40 threads that FastAPI has
+        with blocking_connections:
+            time.sleep(0.05)
 
     @app.get("/health")
     async def health():

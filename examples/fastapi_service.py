@@ -1,10 +1,12 @@
-"""A FastAPI service whose dependency fails, and then recovers.
+"""A FastAPI service that stays useful when it is overloaded, and when its dependency is not.
 
-While the dependency is down, the breaker opens and callers get a quick 503 with `Retry-After`.
+It refuses some browsing so that every checkout gets through, answers 504 when the inventory is too
+slow for a request's deadline, and gives a quick 503 while the inventory is down.
 Both servers run here, on loopback. Needs: fastapi, uvicorn, httpx.
 """
 
 import asyncio
+import collections
 import contextlib
 import socket
 
@@ -14,17 +16,21 @@ from fastapi import FastAPI, HTTPException, Request
 
 import bide
 import bide.http
-from bide.http.asgi import Middleware
+from bide.http.asgi import Middleware, client_address
 from bide.http.httpx import AsyncClient
+
+
+def priority_of(scope):
+    return "critical" if scope["path"] == "/checkout" else "normal"
 
 
 def make_shop(inventory_url: str) -> FastAPI:
     policy = bide.http.policy(
         name="inventory",
-        attempts=3,
-        total_timeout=2,
+        attempts=2,
+        backoff=0.05,
         # The default breaker would do; this one opens sooner, to keep the example short.
-        breaker=bide.CircuitBreaker("inventory", consecutive=6, open_for=1),
+        breaker=bide.CircuitBreaker("inventory", consecutive=4, open_for=1, max_wait=0),
     )
 
     @contextlib.asynccontextmanager
@@ -35,18 +41,31 @@ def make_shop(inventory_url: str) -> FastAPI:
     shop = FastAPI(lifespan=lifespan)
     shop.add_middleware(
         Middleware,
-        limiter=bide.Keyed(lambda address: bide.TokenBucket(50, burst=20, max_wait=0)),
-        key=lambda scope: scope["client"][0],
-        bulkhead=bide.Bulkhead(100, max_wait=0.5),
+        limiter=bide.Keyed(lambda address: bide.TokenBucket(50, burst=100, max_wait=0)),
+        key=client_address,
+        # Small, so that it is easy to overload. AdaptiveBulkhead would find the limit by itself.
+        bulkhead=bide.Bulkhead(4, max_waiters=8),
+        priority=priority_of,
+        deadline=lambda scope: 1 if scope["path"].startswith("/products") else None,
+        exempt=["/health"],
     )
 
     @shop.get("/products/{sku}")
     async def product(sku: int, request: Request):
-        # While the breaker is open this raises CircuitOpenError, which the middleware answers.
+        # This obeys the request's deadline. The middleware answers a timeout or a rejection.
         stock = await request.state.inventory.get(f"/stock/{sku}")
         if stock.is_error:
             raise HTTPException(502, f"no stock figure in {bide.http.attempts(stock)} attempts")
         return {"sku": sku, "in_stock": stock.json()}
+
+    @shop.get("/search")
+    @shop.get("/checkout")
+    async def query_the_database():
+        await asyncio.sleep(0.2)
+
+    @shop.get("/health")
+    async def health():
+        return "ok"
 
     return shop
 
@@ -54,13 +73,15 @@ def make_shop(inventory_url: str) -> FastAPI:
 # The rest is the demonstration.
 
 inventory = FastAPI()
-inventory.state.is_up = True
+inventory.state.condition = "healthy"
 
 
 @inventory.get("/stock/{sku}")
 async def stock(sku: int):
-    if not inventory.state.is_up:
+    if inventory.state.condition == "down":
         raise HTTPException(500)
+    while inventory.state.condition == "slow":
+        await asyncio.sleep(0.05)
     return 7
 
 
@@ -80,21 +101,20 @@ async def main() -> None:
     async with (
         serve(inventory) as inventory_url,
         serve(make_shop(inventory_url)) as shop_url,
-        httpx.AsyncClient(base_url=shop_url, trust_env=False) as customer,
+        httpx.AsyncClient(base_url=shop_url, trust_env=False) as customers,
     ):
+        paths = ["/search"] * 30 + ["/checkout"] * 4 + ["/health"]
+        responses = await asyncio.gather(*map(customers.get, paths))
+        counts = collections.Counter((each.url.path, each.status_code) for each in responses)
+        for (path, status), count in sorted(counts.items()):
+            print(f"{'overload':<10} {status} for {count} of {paths.count(path)} to {path}")
 
-        async def visit(situation: str) -> httpx.Response:
-            response = await customer.get("/products/1")
-            print(f"{situation:<10} {response.status_code} {response.text.strip()}")
-            return response
-
-        await visit("healthy")
-        inventory.state.is_up = False
-        for _ in range(4):
-            response = await visit("down")
-        inventory.state.is_up = True
-        await asyncio.sleep(int(response.headers.get("Retry-After", 1)))
-        (await visit("recovered")).raise_for_status()
+        for condition in ["healthy", "slow", "down", "down", "down", "recovered"]:
+            inventory.state.condition = condition
+            if condition == "recovered":
+                await asyncio.sleep(1)  # as the last answer's Retry-After said
+            response = await customers.get("/products/1")
+            print(f"{condition:<10} {response.status_code} {response.text.strip()}")
 
 
 if __name__ == "__main__":

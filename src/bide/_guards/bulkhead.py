@@ -91,10 +91,11 @@ class BulkheadGate(Gate[Slots]):
         with LOCK:
             return self.queue.waiting + sum([line.waiting for line in self.side_lines])
 
-    def _wake_first(self) -> None:
+    def _wake_first(self, old_limit: int, *, freed: int) -> None:
         self.queue.wake_first()
-        for line in self.side_lines:
-            line.wake_first()
+        if len(self.machine.held) + freed >= old_limit:  # or else they wait for something else
+            for line in self.side_lines:
+                line.wake_first()
 
     def exit(self, ticket: Slot, verdict: Verdict, outcome: InnerOutcome) -> None:
         with LOCK:
@@ -103,7 +104,7 @@ class BulkheadGate(Gate[Slots]):
             if self.queue.line or self.side_lines:
                 if verdict is SUCCESS:
                     self.durations.add(now - ticket.began)
-                self._wake_first()
+                self._wake_first(old, freed=1)
         if self.machine.limit != old:
             self._report_limit(old)
 
@@ -111,7 +112,7 @@ class BulkheadGate(Gate[Slots]):
         with LOCK:
             old = self.machine.limit
             self.machine.set_limit(limit)
-            self._wake_first()
+            self._wake_first(old, freed=0)
         if self.machine.limit != old:
             self._report_limit(old)
 

@@ -132,9 +132,12 @@ class Request:
     It is put in `changes` as it is, since a `Change` would cost more than the cheapest handlers.
     """
 
-    priority: Priority = "normal"
-    is_open = True
+    __slots__ = ("is_open", "priority")
     has_ended = False  # as a change: the middleware takes it out itself
+
+    def __init__(self) -> None:
+        self.priority: Priority = "normal"
+        self.is_open = True
 
     @property
     def situation(self) -> "Situation":

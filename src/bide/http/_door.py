@@ -17,7 +17,7 @@ from .._telemetry import report
 from ._line import STANDING, Line, Place
 from ._turns import Turns
 
-_BRIEF_WAIT, _RECHECK = 0.1, 0.001
+_RECHECK = 0.001
 # So many requests that follow each other within `_RUSH_GAP`, each in a task of its own, are a rush.
 _RUSH, _RUSH_GAP = 100, 0.005
 
@@ -34,10 +34,10 @@ class Door:
         self.loop = self._caller.runtime.loop()
         self.is_adaptive = isinstance(bulkhead, AdaptiveBulkheadGate)
         self.turns = Turns(time.thread_time if self._clock is monotonic else float)
-        self._line = Line()
+        self.line = Line()
         # A bulkhead on a server has a queue of its own, which a request joins after its turn.
         self._gate = bulkhead if isinstance(bulkhead, BulkheadGate) else None
-        self._lineup = Lineup([bulkhead]) if self._gate else NO_GUARDS
+        self.lineup = Lineup([bulkhead]) if self._gate else NO_GUARDS
         self.remote = None if self._gate else Lineup([bulkhead])
         self.spare: Admission | None = None
         self.reusable: Admission | None = None  # the slot that may become the spare one
@@ -45,7 +45,7 @@ class Door:
 
     def try_pass(self) -> Admission | None:
         now, turns, slot = self._clock(), self.turns, self.spare
-        if self._line.waiting or not turns.next_start <= now <= turns.ends:
+        if self.line.waiting or not turns.next_start <= now <= turns.ends:
             self.free_spare()
             return None
         if slot is None:
@@ -56,7 +56,7 @@ class Door:
         return slot
 
     def _take_slot(self, now: float) -> Admission | None:
-        slot = Admission(self._lineup, self._caller)
+        slot = Admission(self.lineup, self._caller)
         if not slot.try_enter():
             return None
         if self.turns.start(now):
@@ -65,14 +65,15 @@ class Door:
             follows = ticket.holder is not self._last_task and now < self._last_start + _RUSH_GAP
             self._streak = self._streak + 1 if follows else 0
             self._last_task, self._last_start = ticket.holder, now
-            if self._streak > _RUSH and self._free() > 0 and self._clock is monotonic:
+            is_rush = self._streak > _RUSH and self._clock is monotonic
+            if is_rush and self.spare is None and self._free() > 0:
                 self.reusable, ticket.holder = slot, None
         return slot
 
     def free_spare(self) -> None:
         slot, self.spare, self.reusable = self.spare, None, None
         if slot is not None:
-            self._lineup.abandon(slot.tickets, NEUTRAL)
+            self.lineup.abandon(slot.tickets, NEUTRAL)
 
     def _free(self) -> float:
         return self._gate.machine.available(0.0) if self._gate else math.inf
@@ -82,19 +83,19 @@ class Door:
         is_over = self.turns.hear_pass(self._clock())
         if self.spare is not None and (is_over or not had_arrival or self._free() <= 0):
             self.free_spare()
-        if is_over and self._line.waiting:
+        if is_over and self.line.waiting:
             with LOCK:  # all at once, since other work may make each pass longer than a turn
-                self._wake(2 * self.turns.started)
+                self._wake(self.turns.started * 3 // 2)
         return not is_over
 
     def _wake(self, most: int) -> None:
-        self._line.wake_first(int(max(0, min(most, self._free()))))
+        self.line.wake_first(int(max(0, min(most, self._free()))))
 
     # Waiting.
 
     def join(self, priority: Priority) -> Place:
         """Take a place in the line, to be given to `wait` and then to `leave`. Or raise."""
-        gate, line = self._gate, self._line
+        gate, line = self._gate, self.line
         with LOCK:
             is_full = False
             if gate is not None:  # those for whom there is a slot wait only for the loop
@@ -108,43 +109,48 @@ class Door:
         return place
 
     def leave(self, place: Place, *, is_lost: bool) -> None:
-        line = self._line
+        line = self.line
         with LOCK:
             was_first = line.first() is place
             line.leave(place, self._clock(), is_lost=is_lost)
             if was_first:
-                self._wake(max(1, self.turns.started))
+                self._wake(self.turns.started // 2 + 1)
             if self._gate is not None and not line.waiting:
                 self._gate.side_lines.discard(line)
 
-    async def wait(self, place: Place) -> Admission:
-        runtime, has_waited = self._caller.runtime, False
+    async def wait(self, place: Place, at_most: float = math.inf) -> Admission | None:
+        """Raise if the request is refused, or return None once it has waited for `at_most`."""
+        runtime = self._caller.runtime
         while True:
             with LOCK:
-                now, place.parker = self._clock(), runtime.parker()
-                parker, delay = place.parker, math.inf
+                now, delay = self._clock(), math.inf
                 if place.is_dropped:
                     raise self.bulkhead.rejection(math.inf)
-                if self._line.first() is place and self._free() > 0:
+                if self.line.first() is place and self._free() > 0:
                     delay = self.turns.delay(now)
-            if delay <= EPSILON:
-                self._refuse_if_too_late()
-                if (slot := self._take_slot(now)) is not None:
-                    break
-                await runtime.checkpoint()  # which a guard may be asking for
-                if not (self._gate and self._gate.queue.line):
-                    continue
-                delay = _RECHECK  # somebody in the bulkhead's own queue is about to take a slot
-            timeout = min(delay, self._patience(place, now))
-            await park(parker, self._clock, timeout, certain=delay < math.inf)
-            has_waited = True
-        if has_waited and report.listeners:
-            try:
-                report.emit(events.Waited(self.bulkhead.name, "bulkhead", now - place.since))
-            except BaseException:
-                self._lineup.abandon(slot.tickets, NEUTRAL)
-                raise
-        return slot
+                if delay > EPSILON:
+                    if (left := place.since + at_most - now) <= EPSILON:
+                        return None
+                    timeout = min(delay, left, self._patience(place, now))
+                    parker = place.parker = runtime.parker()
+            if delay > EPSILON:
+                await park(parker, self._clock, timeout, certain=delay < math.inf)
+                continue
+            self._refuse_if_too_late()
+            if (slot := self._take_slot(now)) is not None:
+                self._report_wait(slot, now - place.since)
+                return slot
+            await runtime.checkpoint()  # which the guard may be asking for
+            if self._gate and self._gate.queue.line:  # whose first is about to take a slot
+                await self._caller.sleep(min(_RECHECK, self._patience(place, now)))
+
+    def _report_wait(self, slot: Admission, waited: float) -> None:
+        try:
+            if report.listeners:
+                report.emit(events.Waited(self.bulkhead.name, "bulkhead", waited))
+        except BaseException:
+            self.lineup.abandon(slot.tickets, NEUTRAL)
+            raise
 
     def _patience(self, place: Place, now: float) -> float:
         """How much longer it may wait. It raises if that is no time."""
@@ -153,7 +159,7 @@ class Door:
             most = STANDING
         elif self._free() > 0:  # even `max_wait=0` means a request that has a slot to be served
             most = max(most, STANDING)
-        left = place.since + (min(most, _BRIEF_WAIT) if place.is_brief else most) - now
+        left = place.since + most - now
         if left <= EPSILON:
             raise self.bulkhead.rejection(math.inf)
         if (time_left := self._caller.time_left()) <= EPSILON:
@@ -163,7 +169,7 @@ class Door:
     def _refuse_if_too_late(self) -> None:
         """A request that will not finish in its time would only take another's turn."""
         if (gate := self._gate) is not None:
-            is_contended = self._line.waiting > max(1, self._free())
+            is_contended = self.line.waiting > max(1, self._free())
             need = gate.durations.most if is_contended else gate.durations.least
             if self._caller.time_left() <= need:
                 raise gate.rejection(math.inf)

@@ -17,7 +17,7 @@ from .._runtime.context import PRIORITIES, Priority
 
 STANDING = 0.5
 # In an overloaded line, a request that comes so soon after a patient one waits only briefly.
-_PATIENT_EVERY = 0.05
+_PATIENT_EVERY = 0.1
 
 
 class Place:
@@ -54,6 +54,10 @@ class Line:
 
     def __iter__(self) -> Iterator[Place]:
         return itertools.chain.from_iterable([lane.places for lane in self._lanes.values()])
+
+    @property
+    def is_overloaded(self) -> bool:
+        return any(lane.is_overloaded for lane in self._lanes.values())
 
     def first(self) -> Place | None:
         for lane in self._lanes.values():

@@ -25,7 +25,7 @@ _PERIOD, _BUSY = 0.25, 0.7
 # The cost is taken low, so that the loop stays full. It is capped, as other work may be the cause.
 _COST_SHARE, _MOST_COST = 0.6, 0.01
 # The loop's time that the requests which have started may still need.
-_MOST_AHEAD = 0.04
+_MOST_AHEAD = 0.06
 
 
 class Turns:

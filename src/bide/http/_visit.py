@@ -3,26 +3,26 @@
 import math
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from http import HTTPStatus
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from .._errors import OutOfTime, RejectedError, TotalTimeoutError
+from .. import events
+from .._errors import GuardKind, OutOfTime, RejectedError, TotalTimeoutError
 from .._guards.protocol import (
     NEUTRAL,
     NO_OUTCOME,
     SUCCESS,
     TIMER_ERROR,
     UNUSED,
-    InnerGuard,
     InnerOutcome,
     Verdict,
     async_caller,
     judge,
 )
-from .._guards.shells import report_rejection
 from .._match import leaves
 from .._run.admission import Admission
 from .._runtime import read_clock
 from .._runtime.context import Limit, Request, seconds_left
+from .._telemetry import report
 from ._door import Door
 from ._faults import wrapped
 from ._inbox import ClientLeft, Inbox, Receive, header
@@ -34,18 +34,23 @@ App: TypeAlias = Callable[..., Awaitable[None]]
 _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 # A response that has streamed for this many seconds is no longer one of the usual requests.
 _LONG_STREAM = 1.0
+_BRIEF_WAIT = 0.1
+_REFUSALS = (RejectedError, OutOfTime, ClientLeft)
+# A guard's name is not the client's business.
+_TEXTS = {status: f"{HTTPStatus(status).phrase}\n".encode() for status in (429, 503, 504)}
 
 
 class Visit(Request):
-    """The middleware sets its fields: even an `__init__` shows in the cost of a request."""
+    __slots__ = ("_forward", "_head", "_streams_since", "door", "limit", "quota", "slot")
 
-    door: Door | None = None
-    forward: Send
-    limit: Limit | None = None
-    quota: Admission | None = None
-    slot: Admission | None = None
-    _head: Scope | None = None  # of the response, once that has begun
-    _streams_since = math.inf
+    def __init__(self, send: Send) -> None:
+        self.priority, self.is_open, self._forward = "normal", True, send
+        self.door: Door | None = None
+        self.limit: Limit | None = None
+        self.quota: Admission | None = None
+        self.slot: Admission | None = None
+        self._head: Scope | None = None  # of the response, once that has begun
+        self._streams_since = math.inf
 
     # Getting in.
 
@@ -74,18 +79,17 @@ class Visit(Request):
                     await _enter(self.slot, inbox)
             return True
         except BaseException as error:
-            await _both(_release(self.slot, UNUSED), _release(quota, UNUSED))
-            if not isinstance(error, RejectedError | OutOfTime | ClientLeft):
+            if self.slot is not None or quota is not None:
+                await _both(_release(self.slot, UNUSED), _release(quota, UNUSED))
+            if not isinstance(error, _REFUSALS):
                 raise
-            if isinstance(error, RejectedError):
-                guard = (
-                    door.bulkhead if door and status == 503 else quota and quota.lineup.guards[0]
-                )
-                await report_rejection(async_caller(), cast(InnerGuard, guard), error)
             retry_after = getattr(error, "retry_after", None)
+            if report.listeners and isinstance(error, RejectedError):
+                kind: GuardKind = "limiter" if status == 429 else "bulkhead"
+                report.emit(events.Rejected(error.name, kind, retry_after))
         # Also if the client has left: middleware further out expects a response.
         inbox.hand_over()
-        await refuse(self.forward, status, retry_after, may_fail=inbox.has_left)
+        await refuse(self._forward, status, retry_after, may_fail=inbox.has_left)
         return False
 
     async def _wait_at(self, door: Door, inbox: Inbox) -> None:
@@ -94,8 +98,13 @@ class Visit(Request):
 
         place = door.join(self.priority)
         try:
-            # To watch the client costs more than all the rest of a refusal.
-            await (wait() if place.is_brief else inbox.watch(wait))
+            # To watch the client costs more than all the rest, and in a storm most waits are brief.
+            if door.line.is_overloaded:
+                self.slot = await door.wait(place, _BRIEF_WAIT)
+            if self.slot is None:
+                if place.is_brief:
+                    raise door.bulkhead.rejection(math.inf)
+                await inbox.watch(wait)
         finally:
             door.leave(place, is_lost=self.slot is None)
 
@@ -105,7 +114,7 @@ class Visit(Request):
         kind = message["type"]
         if kind == "http.response.start":
             self._head = message
-        await self.forward(message)
+        await self._forward(message)
         if kind not in _BODIES:
             return
         if self.limit is not None:  # it would cut a stream short
@@ -133,7 +142,7 @@ class Visit(Request):
         await _both(_fail(self.slot, error), _fail(self.quota, error))
         if self._head is not None or (answer := _answer_to(error)) is None:
             return False
-        await refuse(self.forward, *answer)
+        await refuse(self._forward, *answer)
         return True
 
     def _is_long_stream(self) -> bool:
@@ -196,7 +205,7 @@ def _cause_of(error: BaseException) -> Exception | None:
 async def refuse(
     send: Send, status: int, retry_after: float | None = None, *, may_fail: bool = False
 ) -> None:
-    body = f"{HTTPStatus(status).phrase}\n".encode()  # a guard's name is not the client's business
+    body = _TEXTS[status]
     headers = [
         (b"content-type", b"text/plain; charset=utf-8"),
         (b"content-length", b"%d" % len(body)),

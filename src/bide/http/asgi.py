@@ -99,8 +99,7 @@ class Middleware:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
 
-        visit, outer, paths = Visit(), changes.get(), self._exempt_paths
-        visit.forward = send
+        visit, outer, paths = Visit(send), changes.get(), self._exempt_paths
         # A server may start a request in the context of the connection's last one.
         if outer is not None and self._priority is None and getattr(outer, "is_open", True):
             visit.priority = outer.situation.priority
