@@ -286,7 +286,7 @@ def current_attempt() -> Attempt:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_ours = frame.f_code.co_name == "direct" and frame.f_code.co_filename == __file__
-        if is_ours and frame.f_locals.keys() & {"baseline", "current"} == {"baseline"}:
+        if is_ours and "baseline" in frame.f_locals and "current" not in frame.f_locals:
             return view_of(_adopt(frame))
         if (attempt := entered_in(frame)) is not None:
             return attempt
