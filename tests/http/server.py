@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from http.client import parse_headers
 
-PATIENCE = int(os.environ.get("PATIENCE", 20))
+PATIENCE = 20
 
 
 @dataclass

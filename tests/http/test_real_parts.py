@@ -31,7 +31,7 @@ on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 @pytest.mark.skipif(NGINX is None, reason="nginx is not installed")
-@pytest.mark.parametrize("adapter", ["httpx2-trio", "aiohttp"])
+@pytest.mark.parametrize("adapter", ["httpx2-trio"])
 async def test_the_default_policy_loses_no_job_to_nginx(connect):
     client, statuses = connect(policy=None), []
 

@@ -6,6 +6,7 @@ import gc
 import gzip
 import pickle
 import socket
+import weakref
 
 import anyio
 import pytest
@@ -61,6 +62,7 @@ async def test_a_streamed_error_is_decoded_once(connect, server):
 
 
 @abandons_a_stream
+@pytest.mark.parametrize("adapter", EACH_KIND)
 async def test_a_huge_streamed_error_is_not_kept(connect, server):
     breaker = bide.CircuitBreaker()
     client = connect(policy=quick(breaker=breaker, before_retry=lambda _: breaker.force_open()))
@@ -95,7 +97,9 @@ async def test_an_error_whose_body_stays_open_is_retried(connect, server, endles
 
 @abandons_a_stream
 @pytest.mark.parametrize(("method", "attempts"), [("POST", 3), ("GET", 1)])
-async def test_an_error_that_is_not_retried_is_returned_open(connect, server, method, attempts):
+async def test_an_error_that_is_not_retried_is_returned_open(
+    connect, server, adapter, method, attempts
+):
     client = connect(policy=quick(attempts=attempts))
     response = await client.open(server.script(ENDLESS[0]), method, timeout=None)
     assert client.status(response) == 503
@@ -103,7 +107,8 @@ async def test_an_error_that_is_not_retried_is_returned_open(connect, server, me
     assert (await anext(chunks)).startswith(b"hel")
     await client.close(response)
     del chunks
-    gc.collect()
+    if adapter == "httpx2-trio":  # which warns of a generator when it is collected
+        gc.collect()
 
 
 @pytest.mark.parametrize("adapter", EACH_KIND)
@@ -205,6 +210,14 @@ async def test_a_stream_never_closed_frees_its_slot(connect, server, guarded, bu
         server.connections[0].shutdown(socket.SHUT_RDWR)
     await until(lambda: not bulkhead.statistics().in_use or gc.collect() < 0)
     assert (await client.fetch(server.script(200))).status == 200
+
+
+@pytest.mark.parametrize("adapter", ["httpx-asyncio", "aiohttp"])
+async def test_an_idle_connection_keeps_nothing_of_its_request(connect, server):
+    response = (await connect().fetch(server.url, "PUT", body=b"x")).response
+    kept = weakref.ref(getattr(response, "request", response))
+    del response
+    await until(lambda: kept() is None or gc.collect() < 0)
 
 
 @pytest.mark.parametrize("adapter", ASYNC)

@@ -54,6 +54,8 @@ async def perform(
     except Exception as error:
         return _result_for(error, failed)
     finally:
+        # A connection or a timer that an attempt started keeps its context, and so this call.
+        call.operation, call.route = plan.operation, None
         if failed:
             await _discard(operation, failed)
 
