@@ -290,6 +290,17 @@ async def test_a_long_stream_has_no_deadline_and_no_slot_of_a_learned_limit(
     assert (stream.latency, bulkhead.statistics().in_use) == (pytest.approx(5), 0)
 
 
+async def test_a_long_stream_does_not_make_queued_requests_look_hopeless():
+    async def app(scope, receive, send):
+        await respond(send, more_body=True)
+        await anyio.sleep(60 if scope["path"] == "/stream" else 0.1)
+        await send({"type": "http.response.body"})
+
+    guarded = Middleware(app, bulkhead=bide.Bulkhead(1, max_wait=5), deadline=2)
+    later = [Exchange(at=59.5 + index / 100) for index in range(3)]
+    assert await arrive(guarded, Exchange("/stream"), *later) == [200] * 4
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -32,8 +32,12 @@ class Limit:
         self._due = None if seconds is None else clock() + seconds
         self.has_ended = False
         self.on_end: set[Callable[[], None]] = set()
-        outer = limits.get()
-        self.outer = outer and _innermost(outer)
+        self.outer = limits.get()
+        # Tasks that each start the next inside a limit would otherwise build a chain without end.
+        link: Limit | None = self
+        while link is not None and link.outer is not None:
+            link.outer = outer = _innermost(link.outer)
+            link = outer
         limits.set(self)
 
     def end(self) -> None:
@@ -55,12 +59,16 @@ class Limit:
 
     def time_left(self) -> float:
         """The seconds until the earliest limit in force, which may be negative."""
-        own = math.inf
-        if not self.has_ended:
-            if self._due is None:
-                return own
-            own = self._due - self._clock()
-        return own if self.outer is None else min(own, self.outer.time_left())
+        left = math.inf
+        limit: Limit | None = self
+        while limit is not None:
+            if not limit.has_ended:
+                if limit._due is None:
+                    break
+                if (own := limit._due - limit._clock()) < left:
+                    left = own
+            limit = limit.outer
+        return left
 
 
 def _innermost(limit: Limit | None) -> Limit | None:
@@ -83,24 +91,34 @@ def time_left() -> float | None:
     return None if left == math.inf else max(0.0, left)
 
 
-class _Deadline:
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds = seconds
+class _Block:
+    """A `with` block that may be open many times at once, as a constant that tasks share is."""
+
+    def __init__(self, begin: Callable[[], "Limit | Change"], chain: ContextVar[Any]) -> None:
+        self._begin, self._chain = begin, chain
+        self._open: dict[Limit | Change, None] = {}
 
     def __enter__(self) -> None:
-        self._limit = Limit(self._seconds, current_clock())
+        self._open[self._begin()] = None
 
     def __exit__(self, *exc_info: object) -> None:
-        self._limit.end()
+        entry = self._chain.get()
+        while entry is not None and entry not in self._open:
+            entry = entry.outer
+        if entry is None:  # it was entered in another task
+            entry = self._open.popitem()[0]
+        self._open.pop(entry, None)
+        entry.end()
 
 
-def deadline(seconds: Duration | None) -> _Deadline:
+def deadline(seconds: Duration | None) -> _Block:
     """In a `with` block, bound every policy, guard and bide client to `seconds` from now.
 
     The earliest limit wins, and zero or less has already passed. `None` lifts the limits outside.
     It cancels nothing but the attempts of policies.
     """
-    return _Deadline(None if seconds is None else seconds_until("seconds", seconds))
+    clean = None if seconds is None else seconds_until("seconds", seconds)
+    return _Block(lambda: Limit(clean, current_clock()), limits)
 
 
 def seconds_until(name: str, deadline: Duration) -> float:
@@ -133,7 +151,7 @@ class Request:
     """
 
     __slots__ = ("is_open", "priority")
-    has_ended = False  # as a change: the middleware takes it out itself
+    has_ended, outer = False, None  # as a change, which the middleware takes out itself
 
     def __init__(self) -> None:
         self.priority: Priority = "normal"
@@ -163,35 +181,36 @@ class Situation:
 
 
 class Change:
-    """A `with` block in which the fields of the situation that are given are changed."""
+    """From `__enter__` until `end`, the fields of the situation that are given are changed."""
 
-    __slots__ = ("_fields", "_is_inherited", "_outer", "has_ended", "situation")
-    has_ended: bool
-    situation: Situation
+    __slots__ = ("_fields", "_is_inherited", "_is_pending", "has_ended", "outer", "situation")
 
     def __init__(self, priority: Priority | None = None, batch: Batch | None = None) -> None:
         self._fields = priority, batch
 
-    def __enter__(self) -> None:
-        outer = self._outer = changes.get()
+    def __enter__(self) -> "Change":
+        outer, (priority, batch) = changes.get(), self._fields
+        self.outer: Change | Request | None = outer
+        self.has_ended = self._is_pending = False
         # A task keeps the situation that it was started in, even after that block has ended.
-        self._is_inherited = outer is not None and outer.has_ended
-        self.has_ended = False
-        priority, batch = self._fields
+        self._is_inherited: bool = outer is not None and outer.has_ended
         old = _ORDINARY if outer is None else outer.situation
-        self.situation = Situation(priority or old.priority, batch or old.batch, old.request)
+        self.situation: Situation = Situation(
+            priority or old.priority, batch or old.batch, old.request
+        )
         changes.set(self)
+        return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def end(self) -> None:
         self.has_ended = True
-        if changes.get() is self:
-            changes.set(self._restored())
-
-    def _restored(self) -> "Change | Request | None":
-        outer = self._outer
-        if isinstance(outer, Change) and outer.has_ended and not self._is_inherited:
-            return outer._restored()
-        return outer
+        if changes.get() is not self:
+            self._is_pending = True  # the one inside it is to take this out too
+            return
+        last = self
+        while isinstance(last.outer, Change) and last.outer._is_pending and not last._is_inherited:
+            last = last.outer
+        changes.set(last.outer)
+        self.outer = None
 
 
 changes: ContextVar[Change | Request | None] = ContextVar("bide.situation", default=None)
@@ -203,12 +222,13 @@ def situation() -> Situation:
     return _ORDINARY if change is None else change.situation
 
 
-def priority(level: Priority) -> Change:
+def priority(level: Priority) -> _Block:
     """In a `with` block, have local queues serve these calls before those of a lower `level`.
 
     The levels are `"critical"`, `"normal"` and `"background"`.
     """
-    return Change(priority=clean_priority(level))
+    clean = clean_priority(level)
+    return _Block(lambda: Change(clean).__enter__(), changes)
 
 
 def clean_priority(level: Any) -> Priority:

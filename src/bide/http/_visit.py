@@ -120,12 +120,17 @@ class Visit(Request):
         if self.limit is not None:  # it would cut a stream short
             self.limit.end()
         slot, door, verdict = self.slot, self.door, SUCCESS
-        if not message.get("more_body"):
-            self.is_open = False  # what still runs, such as a background task, is not part of it
-        elif slot is not None and self._is_long_stream():
-            verdict = NEUTRAL
+        if message.get("more_body"):
+            if slot is None or door is None:
+                return
+            # A limit that was learned from short requests would be used up by a few long streams.
+            self._streams_since = min(self._streams_since, read_clock())
+            if not (door.is_adaptive and self._is_long_stream()):
+                return
         else:
-            return
+            self.is_open = False  # what still runs, such as a background task, is not part of it
+        if self._streams_since < math.inf and self._is_long_stream():
+            verdict = NEUTRAL  # it says nothing of how long a request takes
         self.slot = None
         if slot is None:
             return
@@ -146,12 +151,8 @@ class Visit(Request):
         return True
 
     def _is_long_stream(self) -> bool:
-        """A limit that was learned from short requests would be used up by a few of these."""
-        if self.door is None or not self.door.is_adaptive:
-            return False
-        self._streams_since = min(self._streams_since, now := read_clock())
         has_events = header(self._head or {}, b"content-type").startswith(b"text/event-stream")
-        return has_events or now - self._streams_since >= _LONG_STREAM
+        return has_events or read_clock() - self._streams_since >= _LONG_STREAM
 
 
 def _enter(admission: Admission, inbox: Inbox) -> Awaitable[None]:

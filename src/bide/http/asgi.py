@@ -141,7 +141,8 @@ class Middleware:
                 await visit.finish()
         finally:
             visit.is_open = False
-            changes.set(outer)
+            if changes.get() is visit:  # not if the garbage collector closes this elsewhere
+                changes.set(outer)
             if visit.limit is not None:
                 visit.limit.end()
 
