@@ -69,7 +69,7 @@ def decorate(
     return functools.wraps(fn, updated=("__dict__",) if inspect.isroutine(fn) else ())(wrapper)
 
 
-# Types whose values are known to be finished work. Looking here is far cheaper than the tests below.
+# Types whose values are known to be finished work. This is far cheaper than the tests below.
 finished_types: set[type] = {type(None)}
 _MOST_FINISHED_TYPES = 1000  # a program may make classes without end
 

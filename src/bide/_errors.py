@@ -127,18 +127,21 @@ def leave_note(holder: object, topic: str, detail: str = "", origin: object = No
     """Leave one note on `topic`, in place of an inner policy's or an earlier call's."""
     note = Note(topic + detail)
     note.origin = origin
-    others = [each for each in getattr(holder, "__notes__", ()) if not each.startswith(topic)]
+    others = [each for each in getattr(holder, "__notes__", ()) if not str(each).startswith(topic)]
     # Not add_note(): it fails on exceptions that are frozen dataclasses.
     vars(holder)["__notes__"] = [*others, note]
+
+
+def notes_on(holder: object, topic: str) -> list[str]:
+    notes = getattr(holder, "__notes__", None)
+    return [each for each in notes if str(each).startswith(topic)] if type(notes) is list else []
 
 
 def find_notes(error: BaseException, topic: str) -> list[str]:
     """The notes on `topic` that `error`, its causes, its members and their responses have."""
     found: list[str] = []
     for link in related(error, context=False):
-        for holder in (link, getattr(link, "response", None)):
-            if type(notes := getattr(holder, "__notes__", None)) is list:
-                found += [note for note in notes if note.startswith(topic)]
+        found += notes_on(link, topic) + notes_on(getattr(link, "response", None), topic)
     return found
 
 

@@ -21,6 +21,7 @@ from .._runtime import (
 from .._runtime.context import limits
 from .._runtime.frames import GENERATOR, block_yields
 from .._telemetry import report
+from . import commits
 from .call import Call
 from .exhaustion import running
 from .plan import Plan
@@ -85,7 +86,7 @@ class Attempt:
 
     def no_retry(self) -> None:
         """Mark a point of no return, such as a commit: whatever happens next is not retried."""
-        self._try.call.is_final = True
+        commits.begin(self._try)
 
     def observe(self, response_or_headers: object) -> None:
         """Tell the policy's adaptive limiter what a reply said about the quota."""

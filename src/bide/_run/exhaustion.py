@@ -17,7 +17,16 @@ serials = itertools.count(1)
 
 def innermost_try() -> Any:
     """The `Try` that is running, or None. Each has a `serial`, and the one around it as `outer`."""
-    found = running.get()
+    return first_running(running.get())
+
+
+def forget_ended(inner: Any) -> None:
+    """Unlink the tries that have ended, or tasks that each start the next would keep them all."""
+    while inner is not None:
+        inner.outer = inner = first_running(inner.outer)
+
+
+def first_running(found: Any) -> Any:
     while found is not None and not found.is_running:  # a task may outlive the try that started it
         found = found.outer
     return found
@@ -27,25 +36,28 @@ class Origin(NamedTuple):
     serial: int
     thread: int
     within: frozenset[int]
+    is_inner: bool  # whether its policy is of the kind that others are put around
 
 
-def origin() -> Origin:
+def origin(*, is_inner: bool = False) -> Origin:
     within, outer = set(), innermost_try()
     while outer is not None:
         within.add(outer.serial)
         outer = outer.outer
-    return Origin(next(serials), threading.get_ident(), frozenset(within))
+    return Origin(next(serials), threading.get_ident(), frozenset(within), is_inner)
 
 
 def is_within(error: BaseException, serial: int) -> bool:
     """Whether a policy gave up on `error` inside the try that has `serial`.
 
-    A note from another process or thread may have come without the context, and is believed.
+    The work may have been done without this try's context: in another process or thread, or by a
+    task that serves many callers. So a note from there is believed if it is newer than the try.
     """
     for note in find_notes(error, GAVE_UP):
         left: Origin | None = getattr(note, "origin", None)
         if left is None or serial in left.within:
             return True
-        if left.serial > abs(serial) and (left.thread != threading.get_ident() or serial < 0):
+        is_elsewhere = left.is_inner or left.thread != threading.get_ident() or serial < 0
+        if is_elsewhere and left.serial > abs(serial):
             return True
     return False

@@ -100,6 +100,10 @@ class Race:
             if report.listeners:
                 report.emit(events.HedgeWon(self._call.name, winner.copy))
 
+    def _committed(self) -> int | None:
+        """The number of the copy that has passed `no_retry()`. Only its outcome counts."""
+        return None if self._first.commits is None else self._first.commits.copy
+
     def _stop(self) -> None:
         for scope in self._scopes:
             scope.cancel()
@@ -116,8 +120,12 @@ class Race:
                 self._call_off()
                 del self._call_off  # it refers to this race
         except Exception as error:
+            if self._error_stands:  # that of an extra copy past its point of no return
+                self._runtime.is_interrupted(error, first.baseline)
+                return
             self._error = error
-            if not self._runtime.is_interrupted(error, first.baseline) and self._running:
+            may_yet_win = self._running and self._committed() != 0
+            if not self._runtime.is_interrupted(error, first.baseline) and may_yet_win:
                 first.outcome = await first.release(error)
                 if self._running:
                     return
@@ -135,8 +143,7 @@ class Race:
         self._call_off = self._runtime.start_later(self._group, self._after, work)
 
     async def _take_turn(self, number: int) -> None:
-        is_open = hasattr(self, "_call_off") and not self._finishers and not self._call.is_final
-        if is_open:
+        if hasattr(self, "_call_off") and not self._finishers and self._committed() is None:
             if number < self._hedger.extra:
                 self._schedule(number + 1)
             with anyio.CancelScope() as scope:
@@ -156,7 +163,12 @@ class Race:
                 has_finished = True
         except Exception as error:  # if it left the task, it could replace a native cancellation
             if not self._runtime.is_cancelled():
-                await extra.release(error)
+                if self._committed() == number and not self._finishers:
+                    self._first.outcome = await extra.release(error)
+                    self._error, self._error_stands = error, True
+                    self._stop()
+                else:
+                    await extra.release(error)
         finally:
             self._running -= 1
             if self._finishers or (self._error is not None and not self._running):
@@ -191,8 +203,8 @@ class Race:
                     await extra.admission.enter()
                 except (RejectedError, OutOfTime):
                     return False
-            is_over = runtime.has_cancel_request(self._host, self._first.baseline) or call.is_final
-            if runtime.is_cancelled() or is_over:
+            is_over = runtime.has_cancel_request(self._host, self._first.baseline)
+            if is_over or runtime.is_cancelled() or self._committed() is not None:
                 await _release(extra, UNUSED)
                 return False
             refunds.pop_all()

@@ -1,12 +1,11 @@
 """A try's time limit: the scope that enforces it, and the deadline for the code inside."""
 
 import math
-import threading
 from typing import TYPE_CHECKING, Any, cast
 
 from .._errors import TotalTimeoutError
 from .._guards.protocol import TIMER_ERROR
-from .._runtime import AsyncRuntime, current_clock
+from .._runtime import AsyncRuntime, current_clock, running_loop
 from .._runtime.context import Limit
 from .call import Call, TimeLimit
 
@@ -31,15 +30,17 @@ class Timer:
             self._scope = cast(AsyncRuntime, call.runtime).cancel_after(seconds)
             self._scope.__enter__()
             if call.ambient is not None:
-                self._thread, self._followed = threading.get_ident(), tuple(call.ambient.in_force())
+                self._loop, self._followed = call.runtime.loop(), tuple(call.ambient.in_force())
                 for limit in self._followed:
                     limit.on_end.add(self._extend)
 
     def _extend(self) -> None:
         """A deadline has ended with its block, and this task goes on."""
-        if self._scope is not None and threading.get_ident() == self._thread:
-            now = cast(AsyncRuntime, self._call.runtime).scope_time()
-            self._scope.deadline = now + self.time_left()
+        runtime = cast(AsyncRuntime, self._call.runtime)
+        if running_loop() is not self._loop:
+            runtime.call_soon(self._loop, self._extend)
+        elif self._scope is not None:
+            self._scope.deadline = runtime.scope_time() + self.time_left()
 
     def time_left(self) -> float:
         return min(self._due - self._clock(), self._call.seconds_left())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import Token
 from typing import Any, cast
 
-from .._errors import NO_RETRY, OutOfTime, RejectedError, TotalTimeoutError, TryAgain, leave_note
+from .._errors import OutOfTime, RejectedError, TotalTimeoutError, TryAgain
 from .._guards.protocol import NEUTRAL, SUCCESS, TIMER_ERROR, UNUSED, InnerOutcome, Pending
 from .._guards.shells import report_rejection
 from .._runtime import read_clock
@@ -19,7 +19,8 @@ from .._timing import hints
 from .._timing.scheduler import Reason
 from .admission import NO_GUARDS, Admission
 from .call import Call
-from .exhaustion import innermost_try, running, serials
+from .commits import Commits, note_failure, precedes
+from .exhaustion import forget_ended, innermost_try, running, serials
 from .timer import Timer
 
 
@@ -27,6 +28,7 @@ class Try:
     # Few tries need these, so they stay the class's until they are set.
     outcome: InnerOutcome | None = None  # once its guards have heard of its failure
     outer: "Try | None" = None
+    commits: Commits | None = None
     view: Any = None  # the loop's `Attempt`, while it runs
     lease: Any = None  # the pool's ticket, which names the target
     copy = 0
@@ -114,6 +116,10 @@ class Try:
         if call.plan.stop is None:
             return await enter()
         try:
+            if call.plan.stop.is_set():  # a tight loop's turn to yield is no wait
+                await call.runtime.checkpoint()
+                if admission.try_enter():
+                    return
             await unless_stopped(call.plan.stop, call.runtime, enter)
         except BaseException:
             if pending := admission.release(UNUSED):
@@ -130,6 +136,7 @@ class Try:
         if is_scoped:
             if running.get() is not None:
                 self.outer = innermost_try()
+                forget_ended(self)
             self._token = running.set(self)
             if report.tracers and self.is_traced:
                 details = call.name, self.number, self.copy
@@ -197,6 +204,8 @@ class Try:
         call.result = result
         if (final := call.decide(InnerOutcome(call, again), self.serial)) is None:
             return False
+        if call.is_final:
+            note_failure(self, final)
         try:
             raise final
         finally:
@@ -224,7 +233,7 @@ class Try:
         """Return True to retry, or False to let `raised` go on. May raise another in its place."""
         call = self.call
         error: BaseException | None = raised
-        timeout = None
+        timeout, is_scoped = None, self._token is not None
         try:
             try:
                 if (timer := self.timer) is not None:
@@ -235,8 +244,7 @@ class Try:
             finally:
                 self.stop(timeout or raised)
             call.result = None
-            if call.is_final:  # also on a cancellation, which an outer timeout may retry
-                leave_note(raised, NO_RETRY)
+            call.is_final = call.is_final or precedes(self, raised, is_scoped=is_scoped)
             if timeout is not None:
                 error = await self._time_out(timeout, cast("Exception | None", error))
             elif isinstance(error, Exception) and not call.runtime.is_interrupted(
@@ -253,6 +261,8 @@ class Try:
                 raise error
             return error is None
         finally:
+            if call.is_final:  # also on a cancellation, which an outer timeout may retry
+                note_failure(self, raised if error is None else error)
             # If raised, they hold this frame: a cycle that would keep the caller's too.
             error = timeout = self.outcome = None
             if self.admission is not None and (pending := self.admission.release(NEUTRAL)):

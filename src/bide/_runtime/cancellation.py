@@ -8,6 +8,7 @@ code. Only a cancellation beyond the baseline counts against a call.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import math
 import sys
@@ -201,6 +202,10 @@ class AsyncRuntime(Runtime):
         group.start_soon(wait_then_work)
         return scope.cancel
 
+    def call_soon(self, loop: Any, callback: Callable[[], None]) -> None:
+        """From any thread, have `loop` call `callback`, unless that loop has ended."""
+        raise NotImplementedError
+
     def is_interrupted(self, error: Exception, baseline: Any) -> bool:
         return self.is_cancelled()
 
@@ -221,6 +226,10 @@ class _Trio(AsyncRuntime):
     def loop(self) -> object:
         return trio().lowlevel.current_trio_token()
 
+    def call_soon(self, loop: Any, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(trio().RunFinishedError):
+            loop.run_sync_soon(callback)
+
 
 class _Asyncio(AsyncRuntime):
     parker = AsyncioParker
@@ -239,8 +248,16 @@ class _Asyncio(AsyncRuntime):
         # A timer costs a fraction of a task, and most are called off.
         loop = asyncio.get_running_loop()
         pending: list[asyncio.Handle | asyncio.Task[None]] = []
-        pending.append(loop.call_later(seconds, lambda: pending.append(asyncio.Task(start()))))
+
+        def fire() -> None:
+            pending[0] = asyncio.Task(start())  # in place of the timer, which refers to this list
+
+        pending.append(loop.call_later(seconds, fire))
         return lambda: pending.pop().cancel()
+
+    def call_soon(self, loop: Any, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
 
     def has_cancel_request(self, task: Any, baseline: int) -> bool:
         return bool(task.cancelling() > baseline)

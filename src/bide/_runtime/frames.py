@@ -32,16 +32,22 @@ def _yields(code: CodeType, entry: int) -> bool:
     def exits_a_with(offset: int) -> bool:
         return offset + 2 in instructions and instructions[offset + 2].opname == "WITH_EXCEPT_START"
 
-    own = next((h.target for h in handlers if h.start > entry and exits_a_with(h.target)), None)
+    def handlers_of(offset: int) -> list[int]:
+        """Where an error at `offset` would go, innermost first."""
+        found: list[int] = []
+        while caught := [
+            h for h in handlers if h.start <= offset < h.end and h.target not in found
+        ]:
+            found.append(offset := caught[0].target)
+        return found
 
-    def is_inside(offset: int) -> bool:
-        """Whether an error here would reach the block's own handler."""
-        target = next((each.target for each in handlers if each.start <= offset < each.end), None)
-        return target is not None and (target == own or (target > offset and is_inside(target)))
-
+    # The range of a `with` further out is in pieces, and one may begin just after the entry.
+    around = handlers_of(entry)
+    later = (h.target for h in handlers if h.start > entry and h.target not in around)
+    own = next(filter(exits_a_with, later), None)
     # The argument of RESUME is 1 after `yield`, 2 after `yield from` and 3 after `await`.
     return any(
-        each.opname == "RESUME" and each.arg & 3 in (1, 2) and is_inside(offset)
+        each.opname == "RESUME" and each.arg & 3 in (1, 2) and own in handlers_of(offset)
         for offset, each in instructions.items()
     )
 

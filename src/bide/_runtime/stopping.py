@@ -1,6 +1,8 @@
 """Ending a wait when the user's `stop` event is set."""
 
+import contextlib
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -68,16 +70,13 @@ async def unless_stopped(stop: Stop, runtime: Runtime, wait: Callable[[], Awaita
     if not runtime.is_async:
         return await wait()
 
-    async def watch(event: Any) -> None:
-        if inspect.iscoroutinefunction(getattr(event, "wait", None)):
-            await event.wait()
-        while not event.is_set():
-            await anyio.sleep(_POLL_INTERVAL)
+    async def watch() -> None:
+        await _until_set(stop, runtime)
         group.cancel_scope.cancel()
 
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(watch, stop)
+            group.start_soon(watch)
             result = await wait()
             group.cancel_scope.cancel()
             return result
@@ -85,4 +84,28 @@ async def unless_stopped(stop: Stop, runtime: Runtime, wait: Callable[[], Awaita
         error = wrapped.exceptions[0]
     else:
         error = Stopped()
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # or the error would keep this frame, and the frame the error
+
+
+class _Poller:
+    """Of the tasks of one loop that wait for one event, only the first polls it."""
+
+    def __init__(self) -> None:
+        self.turn = anyio.Lock(fast_acquire=True)
+
+
+_pollers: weakref.WeakValueDictionary[tuple[int, int], _Poller] = weakref.WeakValueDictionary()
+
+
+async def _until_set(event: Any, runtime: Runtime) -> None:
+    if inspect.iscoroutinefunction(getattr(event, "wait", None)):
+        with contextlib.suppress(RuntimeError):  # it belongs to another loop, but can be polled
+            await event.wait()
+    if not event.is_set():
+        poller = _pollers.setdefault((id(event), id(runtime.loop())), _Poller())
+        async with poller.turn:
+            while not event.is_set():
+                await anyio.sleep(_POLL_INTERVAL)

@@ -1,0 +1,141 @@
+"""Policies in generators, in tasks that outlive their parents, and across loops."""
+
+import asyncio
+import contextlib
+import gc
+import threading
+import weakref
+
+import anyio
+import pytest
+
+import bide
+from bide import retrying
+
+from ..core.support import Service, Slow, Stopwatch, outcome_of
+
+TIMED = retrying(on=OSError, attempt_timeout=1)
+
+
+async def test_a_generator_may_yield_outside_its_attempt_but_inside_another_block():
+    async def pages():
+        async with contextlib.nullcontext():
+            with contextlib.nullcontext():
+                async for attempt in TIMED:
+                    async with attempt:
+                        page = await Service()()
+                yield page
+            async for attempt in TIMED:
+                async with attempt:
+                    page = await Service()()
+            yield page
+
+    assert [page async for page in pages()] == ["ok", "ok"]
+
+
+async def test_a_yield_is_found_deep_in_an_attempt_that_is_inside_another_block():
+    async def pages():
+        async with contextlib.nullcontext():
+            async for attempt in TIMED:
+                async with attempt:
+                    try:
+                        await Service(OSError)()
+                    except OSError:
+                        with contextlib.nullcontext():
+                            yield "stale"
+
+    with pytest.raises(TypeError, match="yield"):
+        await anext(pages())
+
+
+async def test_tasks_that_each_start_the_next_do_not_keep_their_ancestors():
+    alive, counts = weakref.WeakSet(), []
+
+    async def crawl(page, left):
+        alive.add(page)
+        await anyio.sleep(1)
+        if left:
+            group.start_soon(retrying(on=OSError).call, crawl, Service(), left - 1)
+            await anyio.sleep(0.5)
+        else:
+            gc.collect()
+            counts.append(len(alive))
+
+    async with anyio.create_task_group() as group:
+        await crawl(Service(), 50)
+    assert counts[0] < 10
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_deadline_that_ends_on_another_thread_no_longer_binds_a_task(backend):
+    began = threading.Event()
+
+    async def background():
+        began.set()
+        await anyio.sleep(bide.time_left() + 0.05)
+        return "ok"
+
+    with anyio.from_thread.start_blocking_portal(backend) as portal:
+        with bide.deadline(0.5):
+            future = portal.start_task_soon(retrying(on=OSError).call, background)
+            began.wait(30)
+        assert future.result() == "ok"
+
+
+async def test_a_hedged_call_frees_its_arguments_without_the_collector():
+    argument, service = Service(), Service(Slow(3))
+    alive = weakref.ref(argument)
+    gc.disable()
+    try:
+        await retrying(on=OSError, hedge=bide.Hedge(1)).call(lambda _: service(), argument)
+        del argument
+        await anyio.sleep(10)
+        assert service.calls == 2
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_stop_event_serves_one_loop_after_another():
+    policy = retrying(on=OSError, backoff=0.002, stop=asyncio.Event())
+
+    async def main():
+        outcomes = iter([OSError(), None])
+
+        async def flaky():
+            if error := next(outcomes):
+                raise error
+            return "ok"
+
+        return await policy.call(flaky)
+
+    assert [asyncio.run(main()), asyncio.run(main())] == ["ok", "ok"]
+
+
+async def test_many_waiters_share_the_polling_of_a_stop_event():
+    class Counted(threading.Event):
+        polls = 0
+
+        def is_set(self):
+            self.polls += 1
+            return super().is_set()
+
+    stop, elapsed = Counted(), Stopwatch()
+    policy = retrying(on=OSError, backoff=bide.Constant(60), stop=stop)
+    async with anyio.create_task_group() as group:
+        group.start_soon(outcome_of, policy.replace(backoff=[0.5]).call(Service(OSError)))
+        for _ in range(50):
+            group.start_soon(outcome_of, policy.call(Service(OSError)))
+        await anyio.sleep(2)
+        stop.set()
+    assert elapsed() < 2.1
+    assert stop.polls < 500
+
+
+async def test_after_stop_a_call_that_need_not_wait_is_made():
+    stop, service = threading.Event(), Service()
+    stop.set()
+    policy = retrying(on=OSError, bulkhead=bide.Bulkhead(1), stop=stop)
+    for _ in range(1000):
+        await policy.call(service)
+    assert service.calls == 1000
