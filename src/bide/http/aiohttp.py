@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import sys
-import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -189,7 +188,7 @@ class _Adapter(Adapter):
             if (self.tries > 1 or self.rewinds is None) and isinstance(error, _RESENT_BY_SESSION):
                 _handed_on.set((self._timer, error))
         elif hasattr(response, "__notes__"):
-            response.raise_for_status = functools.partial(_raise_with_notes, weakref.ref(response))
+            response.raise_for_status = functools.partial(_raise_with_notes, response)
         elif response.status in _REDIRECTS:
             # The session joins a relative location to the URL that it asked for, not the pool's.
             is_relative = "//" not in response.headers.get("Location", "").split("?")[0][:8]
@@ -353,9 +352,8 @@ class _Adapter(Adapter):
         response.read = read  # which `text` and `json` call
 
 
-def _raise_with_notes(reference: Callable[[], Any]) -> None:
+def _raise_with_notes(response: Any) -> None:
     """aiohttp's error does not lead to its response, whose note an outer policy looks for."""
-    response = reference()
     try:
         type(response).raise_for_status(response)
     except aiohttp.ClientResponseError as error:
