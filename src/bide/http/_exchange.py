@@ -76,7 +76,6 @@ class Exchange(Errors):
     def __init__(self, adapter: Adapter, earlier: "Exchange | None" = None) -> None:
         """`earlier` is the call whose stream was cut, if this one is to make up for that."""
         self.adapter = self.route = adapter
-        self.may_outlast = adapter.may_stream
         self.has_deadline = time_left() is not None
         if earlier is None:
             moved = adapter.redirected_to

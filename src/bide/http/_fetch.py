@@ -46,8 +46,11 @@ class Fetch(Exchange):
                 self._partial = None  # the next attempt starts again
                 await self.discard(response)
                 raise adapter.read_error(_WRONG_RANGE)
-        if adapter.is_open(response) and adapter.wants_whole(response):
-            await self._read_whole(attempt, response, [], response, None)
+        if adapter.is_open(response):
+            if adapter.wants_whole(response):
+                await self._read_whole(attempt, response, [], response, None)
+            else:
+                self.may_outlast = True
         if adapter.may_stream and adapter.status(response) >= 400:
             await self.peek(response)
         return response
@@ -103,7 +106,8 @@ class Fetch(Exchange):
     def returned(self, response: Any) -> None:
         adapter = self.adapter
         self._partial = None
-        if adapter.is_open(response) and adapter.rewinds == [] and self.is_idempotent():
+        is_open = self.may_outlast and adapter.is_open(response)
+        if is_open and adapter.rewinds == [] and self.is_idempotent():
             status = adapter.status(response)
 
             async def restart(cut: Exception) -> Any:
@@ -170,6 +174,7 @@ class _Resumption(Exchange):
     """An attempt succeeds once the download has really advanced, so `attempts` bounds the rest."""
 
     may_poll = False
+    may_outlast = True
 
     def __init__(self, adapter: Adapter, call: Exchange, body: _ResumedBody) -> None:
         super().__init__(adapter, call)

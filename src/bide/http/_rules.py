@@ -6,9 +6,15 @@ from .._timing.services import Meaning
 from ._faults import Fault, fault_of
 
 
+def _has_error_status(error: BaseException) -> bool:
+    response = getattr(error, "response", None)  # the clients' own errors need no search
+    status = getattr(response, "status_code", None) or getattr(response, "status", None)
+    return (status if isinstance(status, int) else status_of(error) or 0) >= 400
+
+
 def _judge(error: BaseException) -> Meaning:
     meaning = meaning_of(error)
-    if meaning is None or (meaning is Meaning.OUTAGE and (status_of(error) or 0) < 400):
+    if meaning is None or (meaning is Meaning.OUTAGE and not _has_error_status(error)):
         # An SDK has one error for every failed connection, so what it wraps decides.
         fault = next(filter(None, map(fault_of, chain(error))), None)
         if fault is Fault.PERMANENT:
