@@ -109,7 +109,7 @@ class Silence:
             self._began[serial] = now
 
     def withdraw(self, serial: int) -> None:
-        """Forget a call that was abandoned before it was overdue."""
+        """Forget a call that timed out, or was abandoned before it was overdue."""
         self._began.pop(serial, None)
 
     def end(self) -> None:
@@ -185,7 +185,9 @@ class Monitor:
         took, timed_out = now - permit.began, result is Result.TIMEOUT
         if not is_retry:
             self._interval.add(now)
-        if not timed_out:
+        if timed_out:
+            self.silence.withdraw(permit.serial)
+        else:
             self.silence.end()
         if permit.is_timed and permit.serial > self._ramp_after:
             self._steer_ramp(now, permit, result, in_flight)
