@@ -280,6 +280,7 @@ async def spent(budget):
     policy = retrying(on=OSError, budget=budget, backoff=0.01)
     while "budget" not in note_on(await outcome_of(policy.call(Service(OSError)))):
         pass
+    pass_time(1)
     for _ in range(4):
         await outcome_of(policy.call(Service(OSError)))
     return policy
@@ -296,13 +297,6 @@ async def test_successes_earn_the_budget(events):
     for _ in range(10):
         assert await policy.call(Service(OSError, "ok")) == "ok"
     assert budget.statistics().available == 12
-
-
-async def test_a_retry_waits_a_moment_to_be_earned():
-    policy = await spent(RetryBudget())
-    earners = (later(0.5, policy.call, Service()) for _ in range(2))
-    outcomes, _ = await together(policy.call(Service(OSError, "ok")), *earners)
-    assert outcomes == ["ok"] * 3
 
 
 async def test_retries_are_free_under_a_map_and_after_throttling():

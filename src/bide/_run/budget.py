@@ -33,8 +33,6 @@ class BudgetStatistics:
 class Budget:
     """What a `RetryBudget` holds, and policies talk to."""
 
-    # How long after its backoff a retry may wait to be paid for.
-    patience = 0.0
     _ledger: Allowance | Earnings
     _clock: Clock | None = None
 
@@ -98,7 +96,6 @@ class FixedBudget(Budget):
 class EarnedBudget(Budget):
     """A success takes no lock. Without the GIL two may be counted as one, which is harmless."""
 
-    patience = 1.0
     _ledger: Earnings
 
     def __init__(self) -> None:

@@ -57,7 +57,6 @@ _EXPLANATIONS: dict[Reason, str] = {
     "pool": "the pool has no target to offer",
     "custom": "a guard refused a retry",
 }
-_BUDGET_POLL_INTERVAL = 0.1
 
 
 class Call(InnerCaller):
@@ -68,7 +67,7 @@ class Call(InnerCaller):
     _cause: Cause
     _used = 0.0  # of `attempts`, since the latest progress
     _scheduler: Scheduler | None = None
-    _price: float | None = 0.0  # paid to the budget for a retry still to come; None if it is owed
+    _price = 0.0  # paid to the budget for a retry still to come
 
     def __init__(
         self,
@@ -217,9 +216,9 @@ class Call(InnerCaller):
             return self.overall_limit() if decision == "total_timeout" else decision
         budget = None if plan.budget is None else inner_of(plan.budget)
         if budget and not self.operation.is_local(error) and budget.charges(self, outcome):
-            self._price = budget.try_spend(self)
-            if self._price is None and not budget.patience:
+            if (price := budget.try_spend(self)) is None:
                 return "budget"
+            self._price = price
         self._delay, self._cause = decision
         self._due = now + self._delay
         return None
@@ -259,25 +258,18 @@ class Call(InnerCaller):
                     BaseException.__setattr__(error, "__context__", self.error)
                 report.count_call(self.name, "error", self.started)
             raise
-        if reason or (not self.is_plain and (self._price is None or self.seconds_left() <= 0)):
-            late = "budget" if self._price is None else self.overall_limit()
-            raise self.give_up(cast(Reason, reason or late), self.number)
+        if reason or (not self.is_plain and self.seconds_left() <= 0):
+            raise self.give_up(cast(Reason, reason or self.overall_limit()), self.number)
         if self.route is not None and plan.lineup is not None:  # a reply may have named its quota
             self.lineup = plan.lineup.for_route(self)
         self.number += 1
 
     async def _sleep(self) -> None:
-        clock, batch, budget = current_clock(), situation().batch, self.plan.budget
+        clock, batch = current_clock(), situation().batch
         if batch is not None:
             batch.begin_wait(self._cause, self.name)
         try:
             await self.runtime.sleep_until(clock, self._due)
-            while self._price is None and budget is not None:  # successes may yet pay for it
-                self._price = inner_of(budget).try_spend(self)
-                left = min(self._due + inner_of(budget).patience - clock(), self.seconds_left())
-                if self._price is not None or left < _BUDGET_POLL_INTERVAL:
-                    break
-                await self.sleep(_BUDGET_POLL_INTERVAL)
         finally:
             if batch is not None:
                 batch.end_wait()
