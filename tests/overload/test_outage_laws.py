@@ -182,7 +182,7 @@ def test_a_probe_that_hangs_is_followed_by_another():
     hung = driver.begin()
     assert (driver.circuit.delay(driver.now), driver.circuit.recheck_in(driver.now)) == (
         inf,
-        pytest.approx(2),
+        pytest.approx(1.8),
     )
     driver.now += 2
     assert driver.circuit.delay(driver.now) == 0

@@ -23,7 +23,7 @@ from .period import Pass, Period, Permit
 from .ramp import Latency
 
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN
-_LONGEST_GAP = 2.0  # between the probes of a busy client
+_LONGEST_GAP = 1.8  # between the probes of a busy client
 _LONGEST_COSTLY_GAP = 6.0
 DEFAULT_OPEN_FOR = Exponential(0.1, _LONGEST_GAP, factor=1.6, jitter=0.3)
 PROBE_TIMEOUT = 30.0

@@ -160,7 +160,7 @@ class Monitor:
     def probe_gap(self, outage: Outage) -> float:
         """A quiet client must probe less often than it calls, or a fleet of them sheds nothing."""
         interval = self._interval.seconds
-        return min(2.0, interval) if outage.timeout == math.inf else min(15.0, 3 * interval)
+        return min(1.5, interval) if outage.timeout == math.inf else min(15.0, 3 * interval)
 
     def admit(self, now: float, serial: int) -> None:
         self._newest_call = serial

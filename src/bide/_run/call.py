@@ -15,14 +15,12 @@ from .._args import UNSET
 from .._callables import refuse_awaitable
 from .._errors import (
     GAVE_UP,
-    NO_RETRY,
     AttemptTimeoutError,
     GaveUpError,
     MisuseError,
     RejectedError,
     TotalTimeoutError,
     TryAgain,
-    find_notes,
     leave_note,
     plural,
     related,
@@ -163,7 +161,7 @@ class Call(InnerCaller):
             return self.pass_on(error)
         self.error = error
         is_mute = is_bare(error)  # most errors carry nothing, and need not be searched
-        if self.is_final or (not is_mute and find_notes(error, NO_RETRY)):
+        if self.is_final:
             return self.give_up("attempts", self.number) if is_asked else self.pass_on(error)
         if not self.plan.retry_exhausted and exhaustion.is_within(error, serial):
             return self.give_up("exhausted", self.number)
@@ -299,8 +297,6 @@ class Call(InnerCaller):
 
     def pass_on(self, error: Exception) -> Exception:
         """Return an error that is not one to retry."""
-        if self.is_final:
-            leave_note(error, NO_RETRY)
         report.count_call(self.name, "error", self.started)
         return error
 
@@ -311,11 +307,11 @@ class Call(InnerCaller):
         if matches((TryAgain,), error):
             error = GaveUpError(self.result, attempts)
         elapsed = read_clock() - self.started
-        if self.is_final:
-            leave_note(error, NO_RETRY)
-        elif reason != "exhausted" or GAVE_UP not in str(getattr(error, "__notes__", "")):
+        is_noted = reason == "exhausted" and GAVE_UP in str(getattr(error, "__notes__", ""))
+        if not (self.is_final or is_noted):
             detail = f" after {plural(attempts, 'attempt')} in {elapsed:.3g} s: "
-            leave_note(error, GAVE_UP, detail + _EXPLANATIONS[reason], exhaustion.origin())
+            origin = exhaustion.origin(is_inner=self.plan.retry_exhausted)
+            leave_note(error, GAVE_UP, detail + _EXPLANATIONS[reason], origin)
         if report.is_heard():
             report.emit(events.GaveUp(self.name, attempts, elapsed, reason, error))
         report.count_call(self.name, "gave_up", self.started)
