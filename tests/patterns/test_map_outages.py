@@ -137,3 +137,53 @@ async def test_a_fallback_around_the_batch_does_not_stop_its_items_waiting():
             return [each.error async for each in results]
 
     assert await job() == [None] * 40
+
+
+async def numbers(amount):
+    for number in range(amount):
+        yield number
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "length", "items", "ordered"),
+    [(16, 40, range, False), (4, 40, numbers, False), (16, 100, range, True)],
+)
+async def test_a_run_of_bad_items_does_not_stall_the_batch(concurrency, length, items, ordered):
+    bad, done, running, peak = range(50, 50 + length), [], set(), 0
+
+    @bide.policy(on=ConnectionError)
+    async def ask(item):
+        await anyio.sleep(0.1)
+        if item in bad:
+            raise ConnectionError
+        done.append(item)
+
+    async def watched(item):
+        nonlocal peak
+        running.add(item)
+        peak = max(peak, len(running))
+        try:
+            await ask(item)
+        finally:
+            running.remove(item)
+
+    elapsed = Stopwatch()
+    async with bide.map(watched, items(400), concurrency=concurrency, ordered=ordered) as results:
+        assert sorted([each.item async for each in results if each.error]) == list(bad)
+    assert sorted([*done, *bad]) == list(range(400))
+    assert elapsed() < 90
+    assert peak <= concurrency + 3
+
+
+async def test_a_bad_item_that_probes_an_outage_does_not_hide_the_recovery():
+    api = Api(down=(0, 60))
+
+    @bide.policy(on=ConnectionError)
+    async def ask(item):
+        if item == 16:
+            raise ConnectionError
+        await api(item)
+
+    async with bide.map(ask, range(17)) as results:
+        assert [each.item async for each in results if each.error] == [16]
+    assert api.elapsed() < 80

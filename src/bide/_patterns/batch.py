@@ -9,6 +9,7 @@ async one is read by a task of its own, so that results still flow while it has 
 """
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import itertools
@@ -37,6 +38,7 @@ Value = TypeVar("Value")
 # How many results may wait behind a slow item, for each worker. It bounds an ordered map's memory.
 _EARLY_PER_WORKER = 64
 _REDRAW_EVERY = 0.5
+_MOST_SCOUTS = 3
 
 
 class Result(Generic[Item, Value]):
@@ -87,6 +89,8 @@ class Batch:
         self.taken: dict[int, Any] = {}
         self._fn, self._stop_on = fn, stop_on
         self._concurrency = concurrency
+        self._reach = 2 * concurrency  # the items to hold; more while there is scouting
+        self._scouts: set[int] = set()  # items that run besides the workers
         self._queued: deque[int] = deque()
         self._done: deque[Result[Any, Any]] = deque()
         self._early: dict[int, Result[Any, Any]] = {}
@@ -169,7 +173,7 @@ class Batch:
                 elif (pause := self._stall.pause()) is not None and pause.time_left <= EPSILON:
                     self._stop(self._stall.timed_out(pause))
                 elif not (self._is_stopped or self._done):
-                    left = math.inf if pause is None else pause.time_left
+                    left = math.inf if pause is None else min(pause.time_left, self._scout())
                     if self._bar is not None:
                         self._bar.draw()
                         left = min(left, _REDRAW_EVERY)
@@ -184,6 +188,17 @@ class Batch:
         if self._error is not None:
             raise self._take_error()
         return None
+
+    def _scout(self) -> float:
+        """Take the step of a stall's scouting that is due, and return the time until the next."""
+        step = self._stall.scout(self._concurrency)
+        self._reach = max(self._reach, step.reach * self._concurrency)
+        if step.sends and len(self._scouts) < _MOST_SCOUTS:
+            with contextlib.suppress(IndexError):  # no item is left to send
+                self._scouts.add(index := self._queued.pop())
+                self._queued.appendleft(index)
+                self._call_worker()
+        return step.due_in
 
     async def close(self) -> None:
         try:
@@ -212,8 +227,7 @@ class Batch:
         # A queue as long as the workers are many keeps them busy while the consumer is.
         early = len(self._early)
         return (
-            len(self.taken) - early < 2 * self._concurrency
-            and early < _EARLY_PER_WORKER * self._concurrency
+            len(self.taken) - early < self._reach and early < _EARLY_PER_WORKER * self._concurrency
         )
 
     def _wake_consumers(self) -> None:
@@ -277,7 +291,7 @@ class Batch:
         if self._waking >= len(self._queued) or (self._waking and not self.runtime.is_async):
             return
         with self._lock:
-            if self._busy >= self._concurrency or self._is_stopped:
+            if self._busy >= self._concurrency + len(self._scouts) or self._is_stopped:
                 return
             self._busy += 1
             self._waking += 1
@@ -299,7 +313,10 @@ class Batch:
                     break
                 if self._busy < self._concurrency:
                     self._call_worker()
-                await in_context(self._context.copy(), self._run(index), self._host)
+                run = self._run_scout if index in self._scouts else self._run
+                await in_context(self._context.copy(), run(index), self._host)
+                if self._busy > self._concurrency + len(self._scouts):
+                    break
             with self._lock:
                 self._busy -= 1
                 if not self._has_more and not self._queued:
@@ -310,6 +327,11 @@ class Batch:
                 self._stall.got_through()  # time spent waiting for items is no stall
             while not parker.is_woken():
                 await parker.park(math.inf)
+
+    async def _run_scout(self, index: int) -> None:
+        with self._stall.as_scout():
+            await self._run(index)
+        self._scouts.remove(index)
 
     async def _run(self, index: int) -> None:
         if self._is_stopped:
@@ -337,6 +359,7 @@ class Batch:
             self._record(Result(index, item, None, error))
         else:
             self._stall.got_through()
+            self._reach = 2 * self._concurrency
             self._record(Result(index, item, value, None))
 
     def _record(self, result: Result[Any, Any]) -> None:

@@ -130,7 +130,7 @@ def map(
     Args:
         fn: Is given one item.
         items: An iterable or an async iterable, which is read as the work advances.
-        concurrency: The most calls to run at once.
+        concurrency: The most calls to run at once. An outage adds up to three, as probes.
         ordered: Give the results in the order of `items`, not as they finish.
         stop_on: Errors that stop the batch, such as a revoked key. Their items are unfinished.
         max_wait: Stop with `TotalTimeoutError` when policies have waited this long and nothing has

@@ -1,12 +1,15 @@
 """How long a batch has got nothing through. The policies beneath a `map` report to this."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from .._errors import TotalTimeoutError
+from .._runtime import EPSILON
 from .._runtime.cancellation import current_task_or_thread
+from .._runtime.context import Change
 from .._timing.hints import read_hint, retry_after
 
 # A quota that is spent for `max_wait`, such as an hourly one, is asked again a little after that.
@@ -15,6 +18,8 @@ _QUOTA_MARGIN = 1.1
 _POLICY_MARGIN = 120.0
 # A server that tells this many items in a row to come back too late would tell all the others.
 _MOST_REFUSALS = 10
+# At each age of a stall: whether to send a scout, and how many items a worker to hold for the next.
+_SCOUTING = ((0.5, False, 4), (1.0, True, 16), (4.0, True, 64), (10.0, True, 0))
 
 # Waits that follow a failure. A healthy batch has the others too.
 _TROUBLE = frozenset({"backoff", "hint", "breaker"})
@@ -36,11 +41,20 @@ class Pause(NamedTuple):
     reason: str
 
 
+class Scouting(NamedTuple):
+    due_in: float
+    sends: bool = False
+    reach: int = 0
+
+
 class Stall:
     """A stall begins when a policy has to wait, and ends when anything succeeds.
 
     A slow call is no stall, nor is a queue behind it. So the time runs out only while some call
     waits after a failure, or while all the `running` items wait.
+
+    Workers that all hold bad items would probe a healthy dependency with them for ever. So a stall
+    at a breaker sends a few scouts: items from further on, each of which makes the next probe.
     """
 
     def __init__(
@@ -55,7 +69,8 @@ class Stall:
         self._own_wait, self._clock = max_wait, clock
         self._running, self._on_wait = running, on_wait
         self._since = math.inf
-        self._refusals = 0
+        self._refusals = self._scouting_steps = 0
+        self._favoured: dict[object, Change] = {}  # scouts that have yet to pass the breaker
         # The cause and the name of each wait, by its task or thread.
         self._troubled: dict[object, Wait] = {}
         self._paced: dict[object, Wait] = {}
@@ -73,12 +88,39 @@ class Stall:
         with self._lock:
             self._troubled.pop(waiter, None)
             self._paced.pop(waiter, None)
+        if (favour := self._favoured.pop(waiter, None)) is not None:
+            favour.end()  # or a scout that is bad too would take every probe
+
+    @contextlib.contextmanager
+    def as_scout(self) -> Iterator[None]:
+        """Put this call at the head of the first queue that it meets."""
+        scout = current_task_or_thread()
+        self._favoured[scout] = Change("critical").__enter__()
+        try:
+            yield
+        finally:
+            self._favoured.pop(scout, None)
+
+    def scout(self, workers: int) -> Scouting:
+        """Return the next step of the scouting. It counts as taken if it is due."""
+        with self._lock:
+            if self._scouting_steps == len(_SCOUTING) or len(self._troubled) < max(2, workers - 1):
+                return Scouting(math.inf)
+            if all(cause != "breaker" for cause, _ in self._troubled.values()):
+                return Scouting(math.inf)
+            age, sends, reach = _SCOUTING[self._scouting_steps]
+            due_in = self._since + age - self._clock()
+            if due_in > EPSILON:
+                return Scouting(due_in)
+            self._scouting_steps += 1
+        return Scouting(0.0, sends, reach)
 
     def got_through(self) -> None:
         if self._has_begun:
             with self._lock:
                 self._has_begun, self._refusals = bool(self._troubled or self._paced), 0
                 self._since = self._clock() if self._has_begun else math.inf
+                self._scouting_steps = 0
 
     def hear_failure(self, error: Exception) -> TotalTimeoutError | None:
         """Return the error to stop with, if waiting for `max_wait` is known to be of no use."""
