@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import random
+import threading
 import weakref
 
 import anyio
@@ -385,3 +386,40 @@ async def test_mistakes_are_named():
         with pytest.raises(TypeError, match=advice):
             async with bide.retrying(on=Exception).stream(start) as items:
                 await anext(items)
+
+
+@every_form
+async def test_stop_ends_a_healthy_stream_and_frees_its_guards(read):
+    stop, feed, seen, slots = threading.Event(), Feed(), [], bide.Bulkhead(1)
+
+    def handle(item):
+        seen.append(item)
+        if item == 1:
+            stop.set()
+
+    policy = RETRY.replace(stop=stop, bulkhead=slots, breaker=bide.CircuitBreaker(consecutive=1))
+    error = await outcome_of(read(policy, feed, handle))
+    assert (type(error), "stop event" in error.__notes__[0]) == (bide.GaveUpError, True)
+    assert (seen, feed.connected, slots.statistics().in_use) == ([0, 1], 0, 0)
+    assert policy.breaker.state == "closed"
+
+
+@pytest.mark.parametrize("read", [read_async, read_timed])
+async def test_stop_ends_the_wait_for_an_item(read):
+    stop, feed, seen, elapsed = anyio.Event(), Feed(gap=100), [], Stopwatch()
+    async with anyio.create_task_group() as group:
+
+        async def shut_down():
+            await anyio.sleep(150)
+            stop.set()
+
+        group.start_soon(shut_down)
+        error = await outcome_of(read(RETRY.replace(stop=stop), feed, seen.append))
+    assert (type(error), seen, feed.connected, elapsed()) == (bide.GaveUpError, [0], 0, near(150))
+
+
+@every_form
+async def test_a_stream_with_a_stop_that_is_never_set_resumes_as_usual(read):
+    feed, seen = Feed((0, OSError), (2, OSError)), []
+    await read(RETRY.replace(stop=threading.Event()), feed, seen.append)
+    assert (seen, feed.starts, feed.connected) == ([0, 1, 2, 3, 4], [None, None, 1], 0)

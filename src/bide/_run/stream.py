@@ -7,15 +7,16 @@ item is awaited, so neither its timer nor its context ever applies to the consum
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
 from .._callables import callback
-from .._errors import MisuseError, TotalTimeoutError, leave_note
+from .._errors import MisuseError, TotalTimeoutError, TryAgain, leave_note
 from .._guards.protocol import NEUTRAL, InnerOutcome
 from .._runtime import Runtime, async_runtime, read_clock, run_blocking
 from .._runtime.context import Limit, limits
 from .._runtime.frames import runtime_of_loop
+from .._runtime.stopping import Stopped, unless_stopped
 from .call import Call
 from .forms import check_blocking
 from .plan import Plan
@@ -30,6 +31,17 @@ _HOW = (
 )
 _READING = "another task or thread is waiting for this stream's next item"
 _BROKEN = "this stream has ended with an error, or with a cancellation of the wait for an item"
+_STOPPED = object()
+
+
+async def _or_stop(call: Call, runtime: Runtime, read: Callable[[], Awaitable[Any]]) -> Any:
+    """Return `await read()`, or `_STOPPED`. A healthy feed has no other wait for `stop` to end."""
+    stop = call.plan.stop
+    assert stop is not None
+    try:
+        return _STOPPED if stop.is_set() else await unless_stopped(stop, runtime, read)
+    except Stopped:
+        return _STOPPED
 
 
 class _StreamCall(Call):
@@ -148,17 +160,22 @@ class Stream(Generic[T]):
                 # A source that never has to wait would give the timer no chance.
                 if current.timer is not None and call.seconds_left() <= 0:
                     raise TotalTimeoutError
-                item = await (self._source or self._connect(current, runtime)).read()
+                read = (self._source or self._connect(current, runtime)).read
+                item = await (read() if call.plan.stop is None else _or_stop(call, runtime, read))
             except BaseException as error:
                 await self._disconnect(error)
                 raise
-            if item is END:
+            if item is END or item is _STOPPED:
                 await self._disconnect(None)
         except BaseException as error:
             if not await current.fail(error):
                 raise
             current.last_error = None  # or each error's frames would keep the error before it
             return False
+        if item is _STOPPED:  # an error, or a part of the items would pass for all of them
+            current.stop()
+            call.error = TryAgain()
+            raise call.give_up("stop", call.number)
         if item is END:
             self._has_ended = True
             await self._succeed(current)
@@ -177,7 +194,7 @@ class Stream(Generic[T]):
             self._source = Source(runtime, self._start)
         else:
             self._source = Source(runtime, functools.partial(self._resume, self._last))
-        if runtime.is_async and current.timer is not None:
+        if runtime.is_async and (current.timer is not None or self._plan.stop is not None):
             self._source = SourceInTask(runtime, self._source)
         return self._source
 
