@@ -14,7 +14,7 @@ import signal
 import statistics
 import subprocess
 import sys
-import time
+import timeit
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -264,17 +264,17 @@ def report_storms(load, seeds):
 
 
 def report_picking(calls):
-    rows = []
-    for size in (5, 1000, 10_000):
-        call = bide.retrying(on=OSError, pool=bide.Pool(range(size)))(lambda: None)
-        best = math.inf
-        for _ in range(5):
-            began = time.perf_counter()
-            for _ in range(calls):
-                call()
-            best = min(best, time.perf_counter() - began)
-        rows.append([f"{size:,}", f"{best / calls * 1e6:.1f}"])
-    print_table("A call through a pool", ["Targets", "µs"], rows)
+    """The whole of a blocking call that does nothing. The rounds take turns, to share any noise."""
+    pools = {"no pool": None} | {f"{size:,}": bide.Pool(range(size)) for size in (5, 1000, 10_000)}
+    functions = {
+        title: bide.policy(on=OSError, pool=pool)(lambda: None) for title, pool in pools.items()
+    }
+    best = dict.fromkeys(functions, math.inf)
+    for _ in range(7):
+        for title, function in functions.items():
+            best[title] = min(best[title], timeit.timeit(function, number=calls) / calls)
+    rows = [[title, f"{seconds * 1e6:.1f}"] for title, seconds in best.items()]
+    print_table("A call under bide.policy", ["Targets", "µs"], rows)
 
 
 SERVER = """
@@ -337,7 +337,7 @@ def main():
     if options.only in (None, "storms"):
         report_storms(load, options.seeds[:1] if quick else options.seeds)
     if options.only in (None, "picking"):
-        report_picking(500 if quick else 20_000)
+        report_picking(500 if quick else 10_000)
     if options.only in (None, "sockets"):
         report_sockets(0.6 if quick else 9)
 

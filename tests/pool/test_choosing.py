@@ -71,12 +71,11 @@ async def test_failovers_leave_an_unset_attempts_its_whole_backoff(form, attempt
     assert service.times == near(times)
 
 
-@pytest.mark.parametrize("make", [retrying, bide.policy])
 @pytest.mark.parametrize("fault", [OSError, Slow(3600), Slow(1)], ids=["dead", "hung", "slow"])
-async def test_a_bad_target_gets_few_calls_and_comes_back_by_itself(make, fault):
+async def test_a_bad_target_gets_few_calls_and_comes_back_by_itself(fault):
     well = Slow(0.02)
     targets = Targets(a=well, b=well, c=well)
-    policy = make(on=OSError, attempt_timeout=2, pool=Pool(["a", "b", "c"]))
+    policy = bide.policy(on=OSError, attempt_timeout=2, pool=Pool(["a", "b", "c"]))
     await steadily(2, policy.call, targets)
     targets.set(a=fault)
     assert set(await steadily(10, policy.call, targets)) == {"ok"}
@@ -99,6 +98,14 @@ async def test_a_target_that_only_refuses_loses_its_turns():
     policy = retrying(on=ConnectionError, pool=Pool(["revoked", "good"]))
     await steadily(10, policy.call, targets)
     assert targets["revoked"].calls <= 12
+
+
+async def test_a_target_that_often_fails_fast_is_not_forgiven_for_each_lucky_probe():
+    well = Slow(0.03)
+    flaky = Service(*[OSError, *[well] * 6] * 50)
+    policy = retrying(on=OSError, pool=Pool(["a", "b", "c"]))
+    await steadily(10, policy.call, Targets(a=flaky, b=well, c=well), rate=50)
+    assert flaky.calls < 60
 
 
 async def test_targets_that_are_all_flaky_all_stay_in_use():

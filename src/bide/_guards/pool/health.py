@@ -12,6 +12,8 @@ _LEAST_GAP = -_MEMORY * math.log(1 - _LEAST_WEIGHT)
 # A cost is divided by the share of successes to this power, as a failure is dearer than a wait.
 _ERROR_AVERSION = 4
 _MOST_ERROR_RATE = 0.9
+# A lucky probe clears a target's record. A failure within a few successes of the last restores it.
+_RELAPSE_WITHIN, _RELAPSE_ERROR_RATE = 8, 0.4
 
 # A run of failures means "down" when chance would give it this seldom.
 _CHANCE = 1e-3
@@ -38,7 +40,7 @@ class Health:
     def __init__(self) -> None:
         self.latency = self.error_rate = 0.0
         self.in_flight = self.calls = self.failures = self.streak = self.unanswered = 0
-        self._samples = 0
+        self._samples, self._samples_at_failure = 0, -_RELAPSE_WITHIN
         self._longest_run = _SHORTEST_RUN
         self._sampled_at = self._answered_at = -math.inf
         self._waiting_since = self._silent_from = math.inf
@@ -101,6 +103,9 @@ class Health:
             by_chance = math.log(_CHANCE) / math.log(min(max(usual_error_rate, 0.01), 0.99))
             self._longest_run = min(_LONGEST_RUN, max(_SHORTEST_RUN, round(by_chance)))
         self.streak += 1
+        if self._samples - self._samples_at_failure < _RELAPSE_WITHIN:
+            self.error_rate = max(self.error_rate, _RELAPSE_ERROR_RATE)
+        self._samples_at_failure = self._samples
 
     def count_error(self, now: float) -> None:
         self.failures += 1
