@@ -16,7 +16,7 @@ CORE_TESTS := tests/core tests/overload tests/faults tests/cancellation tests/pr
   tests/threads tests/patterns tests/pool
 CORE_SOURCE := --omit='*/http/*,*/redis/*,*/grpc/*,*/sql.py,*/otel.py,*/prometheus.py,*/metrics.py,*/census.py'
 
-.PHONY: demo test lint coverage test-all bench docs package clean
+.PHONY: demo test lint coverage test-all test-minimum bench docs package clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/quickstart.py
@@ -50,6 +50,15 @@ test-all: $(UV)
 	$(UV) pip install --quiet --python .venv-all -e . --group core \
 	  "$$(sed -n 's/^dependencies = \["anyio>=\(.*\)"\]/anyio==\1/p' pyproject.toml)"
 	.venv-all/bin/python -m pytest -q -n 2 $(CORE_TESTS) $(PYTEST_ARGS)
+
+# The HTTP clients' tests, with the oldest versions that are allowed.
+test-minimum: $(UV)
+	$(UV) venv --quiet --clear --python $(BIN)/python .venv-all
+	$(UV) pip install --quiet --python .venv-all --resolution lowest-direct \
+	  -e '.[httpx,httpx2,requests,aiohttp]'
+	$(UV) pip install --quiet --python .venv-all trio pytest pytest-xdist trustme h2 pysocks socksio
+	.venv-all/bin/python -m pytest -q -n 2 tests/http --ignore-glob='*test_asgi*' \
+	  --ignore=tests/http/test_real_parts.py $(PYTEST_ARGS)
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(BENCH_ARGS); done

@@ -11,12 +11,13 @@ from .._errors import OutOfTime
 from .._runtime import EPSILON, fake_clocks, loop_thread, monotonic, park
 from .._runtime.clock import library, real_time
 from .._runtime.context import PRIORITIES
-from .._runtime.lock import LOCK
+from .._runtime.lock import LOCK, acquire_lock, release_lock
 from .._telemetry import report
 from .._timing.durations import Durations
 from .crowd import MOST_WAITERS
 from .machine import Machine
 from .protocol import (
+    ASYNCIO_CALLER,
     NO_OUTCOME,
     UNUSED,
     Activity,
@@ -75,15 +76,16 @@ class Gate(Debit, Generic[M]):
     def try_enter(self, caller: InnerCaller, cost: float = 1.0) -> Ticket | None:
         queue = self.queue
         try:
-            LOCK.acquire()  # a third of the cost of `with`
+            acquire_lock()  # a third of the cost of `with`
             if queue.line:
                 return None
-            if queue.clock is monotonic and not (fake_clocks or library.name):
+            is_trio = caller is not ASYNCIO_CALLER and library.name  # whose clock may be a test's
+            if queue.clock is monotonic and not (fake_clocks or is_trio):
                 return self.machine.try_debit(real_time.read(), cost)
             return self.machine.try_debit(queue.now(), cost)
         finally:
             try:  # noqa: SIM105
-                LOCK.release()
+                release_lock()
             except RuntimeError:  # a KeyboardInterrupt ended the wait for it
                 pass
 

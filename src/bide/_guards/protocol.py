@@ -182,13 +182,13 @@ class InnerCaller:
 
 
 BLOCKING_CALLER = InnerCaller(BLOCKING)
-ASYNCIO_CALLER, _TRIO_CALLER = InnerCaller(ASYNCIO), InnerCaller(TRIO)
+ASYNCIO_CALLER, TRIO_CALLER = InnerCaller(ASYNCIO), InnerCaller(TRIO)
 # For a call that succeeded, was cancelled or never ran, if no guard reads its result.
 NO_OUTCOME = InnerOutcome(BLOCKING_CALLER)
 
 
 def async_caller() -> InnerCaller:
-    return _TRIO_CALLER if library.name == "trio" else ASYNCIO_CALLER
+    return TRIO_CALLER if library.name == "trio" else ASYNCIO_CALLER
 
 
 class Activity(IntEnum):

@@ -14,15 +14,18 @@ from .._errors import OutOfTime, RejectedError, TotalTimeoutError
 from .._facade import Facade, Frozen, inner_of
 from .._runtime import cancel_requests, context, run_blocking
 from .._runtime.cancellation import current_task_or_thread
+from .._runtime.clock import library
 from .._runtime.lock import LOCK
 from .._telemetry import report
 from . import protocol
 from .blocks import Block, Blocks, may_change_hands
 from .protocol import (
+    ASYNCIO_CALLER,
     BLOCKING_CALLER,
     NEUTRAL,
     NO_OUTCOME,
     SUCCESS,
+    TRIO_CALLER,
     InnerCaller,
     InnerGuard,
     InnerOutcome,
@@ -124,7 +127,7 @@ class Shell(Facade[G]):
             ticket.spare -= 1
             self._blocks.passes.append(ticket)
             return self
-        caller = async_caller()
+        caller = TRIO_CALLER if library.name == "trio" else ASYNCIO_CALLER
         may_enter = not guard.is_checkpoint or caller.runtime.may_enter()
         if not may_enter or (ticket := guard.try_enter(caller)) is None:
             ticket = await enter_alone(guard, caller)

@@ -23,9 +23,12 @@ def policy(*, on: On, throttled: On | None = None, **overrides: Any) -> Policy:
     """
     name = overrides.get("name")
     slow_down = matcher(is_throttling if throttled is None else throttled, "throttled")
-    defaults: dict[str, Any] = {"breaker": CircuitBreaker(name), "budget": RetryBudget(name=name)}
-    if overrides.get("pool") is None:  # else each target has its own limiter
-        defaults["limiter"] = AdaptiveTokenBucket(on=slow_down, name=name)
-    made = retrying(on=(*matcher(on), *slow_down), **defaults | overrides)
+    # A guard is made only if it will be used, as each one shows in the metrics.
+    if "breaker" not in overrides:
+        overrides["breaker"] = CircuitBreaker(name)
+    if "limiter" not in overrides and overrides.get("pool") is None:  # each target has its own
+        overrides["limiter"] = AdaptiveTokenBucket(on=slow_down, name=name)
+    overrides.setdefault("budget", RetryBudget(name=name))
+    made = retrying(on=(*matcher(on), *slow_down), **overrides)
     inner_of(made).add_throttled(slow_down)
     return made

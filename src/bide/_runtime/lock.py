@@ -10,6 +10,7 @@ import os
 import threading
 
 LOCK = threading.RLock()
+acquire_lock, release_lock = LOCK.acquire, LOCK.release
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
