@@ -115,7 +115,7 @@ def is_served(reply):
 
 def storm_row(cell, options):
     most = capacity(*cell[:3])
-    seconds = options.seconds / (1 if cell.protection.startswith("bide") else 2)
+    seconds = options.seconds / (1 if cell.protection.startswith("bide") else 3)
     replies = uvloop.run(offer(cell, options.load * most, seconds, options.seed))
     latencies = [reply.latency for reply in replies if is_served(reply)]
     goodput, p99 = len(latencies) / seconds / most, quantile(latencies, 0.99)
@@ -136,16 +136,20 @@ def calm_row(cell, options):
 
 
 async def cost_row(server, seconds):
-    """The two services take short turns, so that a drift of the machine's speed cancels out."""
-    async with service(server, "none") as bare, service(server, "bide") as protected:
-        pair, rates = [Clients(bare), Clients(protected)], []
-        for _ in range(max(3, round(seconds / 0.5))):
-            rates.append([await clients.throughput("/empty", 0.25) for clients in pair])
-        for clients in pair:
-            clients.close()
-    loss = 1 - statistics.median(after / before for before, after in rates)
-    medians = [f"{statistics.median(column):.0f}" for column in zip(*rates, strict=True)]
-    return [server, *medians, f"{loss:.1%}", "met" if loss <= 0.05 else "MISSED"]
+    """The services take short turns, so that a drift of the machine's speed cancels out."""
+    async with contextlib.AsyncExitStack() as stack:
+        everyone = []
+        for protection in ("none", "least", "bide"):
+            port = await stack.enter_async_context(service(server, protection))
+            everyone.append(stack.enter_context(contextlib.closing(Clients(port))))
+        rounds = [
+            [await clients.throughput("/empty", 0.25) for clients in everyone]
+            for _ in range(max(3, round(seconds / 0.5)))
+        ]
+    bare = statistics.median(rates[0] for rates in rounds)
+    least, loss = [1 - statistics.median(each[i] / each[0] for each in rounds) for i in (1, 2)]
+    verdict = "met" if loss <= 0.05 else "MISSED"
+    return [server, f"{bare:.0f}", f"{least:.1%}", f"{loss:.1%}", verdict]
 
 
 async def beside_row(server, rate, seconds):
@@ -199,8 +203,9 @@ def run_part(part, options):
         header = [*Cell._fields, "not served", "p99, ms", "target"]
         print_table("At 80% of capacity", header, [calm_row(cell, options) for cell in chosen])
     elif part == "cost":
-        header = ["server", "requests a second", "with bide", "loss", "target"]
-        rows = [uvloop.run(cost_row(server, 1.5 * options.seconds)) for server in servers]
+        header = ["server", "requests a second", "lost to a middleware that limits nothing"]
+        header += ["lost to bide", "target"]
+        rows = [uvloop.run(cost_row(server, options.seconds)) for server in servers]
         print_table("An empty handler", header, rows)
     elif part == "beside":
         header = ["server", "goodput", "health checks answered", "slowest echo, ms"]

@@ -1,6 +1,7 @@
 """The FastAPI service that `benchmarks.shedding` loads, in a process of its own."""
 
 import asyncio
+import contextvars
 import socket
 import sys
 import threading
@@ -30,12 +31,33 @@ def priority_of(scope):
     return "critical" if (b"priority", b"critical") in scope["headers"] else "normal"
 
 
+class LeastMiddleware:
+    """Limits nothing. It only notes the priority and sees the response go by, as bide's has to."""
+
+    priority = contextvars.ContextVar("priority")
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def watch(message):
+            await send(message)
+
+        token = self.priority.set(priority_of(scope) if scope["type"] == "http" else None)
+        try:
+            await self.app(scope, receive, watch)
+        finally:
+            self.priority.reset(token)
+
+
 def make_app(protection, sleep):
     app, connections = FastAPI(), anyio.Semaphore(10, fast_acquire=True)
     blocking_connections = threading.Semaphore(10)
     if protection in BULKHEADS:
         bulkhead = BULKHEADS[protection]()
         app.add_middleware(Middleware, bulkhead=bulkhead, priority=priority_of, exempt="/health")
+    elif protection == "least":
+        app.add_middleware(LeastMiddleware)
 
     @app.get("/empty")
     async def empty():
