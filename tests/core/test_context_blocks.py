@@ -80,3 +80,21 @@ def test_tasks_that_each_start_the_next_build_no_chain(chain):
 def test_a_huge_deadline_is_none(seconds):
     with bide.deadline(seconds):
         assert bide.time_left() is None
+
+
+async def test_cleanup_after_a_timeout_may_set_a_deadline_of_its_own():
+    seen = []
+
+    async def work():
+        try:
+            await anyio.sleep(10)
+        finally:
+            with anyio.CancelScope(shield=True), bide.deadline(2):
+                seen.append(bide.time_left())
+                with pytest.raises(bide.TotalTimeoutError):
+                    await bide.retrying(on=()).call(anyio.sleep, 100)
+
+    began = anyio.current_time()
+    with pytest.raises(bide.AttemptTimeoutError):
+        await bide.retrying(on=(), attempt_timeout=1).call(work)
+    assert (seen, anyio.current_time() - began) == ([pytest.approx(2)], pytest.approx(3))

@@ -24,7 +24,7 @@ _FOR_EVER = 1e9
 class Limit:
     """A time limit on everything inside a block. With `seconds=None`, it lifts the outer ones."""
 
-    __slots__ = ("_clock", "_due", "has_ended", "is_enforced", "on_end", "outer")
+    __slots__ = ("_clock", "_due", "_is_cleanup", "has_ended", "is_enforced", "on_end", "outer")
 
     def __init__(self, seconds: float | None, clock: Clock, *, is_enforced: bool = False) -> None:
         self._clock = clock
@@ -33,6 +33,8 @@ class Limit:
         self.has_ended = False
         self.on_end: set[Callable[[], None]] = set()
         self.outer = limits.get()
+        # Cleanup after a timeout may set a limit of its own, which then replaces the spent ones.
+        self._is_cleanup: bool = self.outer is not None and self.outer.has_fired()
         # Tasks that each start the next inside a limit would otherwise build a chain without end.
         link: Limit | None = self
         while link is not None and link.outer is not None:
@@ -51,7 +53,7 @@ class Limit:
         limit = _innermost(self)
         while limit is not None and limit._due is not None:
             yield limit
-            limit = _innermost(limit.outer)
+            limit = None if limit._is_cleanup else _innermost(limit.outer)
 
     def has_fired(self) -> bool:
         """Whether a cancel scope has enforced a limit, so that what still runs is cleanup."""
@@ -67,6 +69,8 @@ class Limit:
                     break
                 if (own := limit._due - limit._clock()) < left:
                     left = own
+                if limit._is_cleanup:
+                    break
             limit = limit.outer
         return left
 
