@@ -148,7 +148,7 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         try:
             if permit is not UNCOUNTED and not self.circuit.is_free:
                 permit.is_blocking = not caller.is_async
-                permit.is_costly = self._is_costly_probe(caller)
+                permit.is_costly = self.queue.waiting > 2 and self._is_costly_probe(caller)
                 nesting.hold(self, permit)
             self.announce()
         except BaseException:
