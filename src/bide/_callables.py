@@ -1,9 +1,11 @@
 """Telling kinds of callable apart, so that none is left silently unprotected."""
 
 import contextlib
+import dis
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 from ._errors import MisuseError
@@ -11,6 +13,8 @@ from ._errors import MisuseError
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 AnyFunction = Callable[..., Any]
+
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
 def _implementation(fn: Any) -> Any:
@@ -84,6 +88,20 @@ def refuse_awaitable(fn: Any, result: object) -> None:
         )
 
 
+def _has_worked(fn: Any) -> bool:
+    """Whether `fn` does more than hand on to a generator, such as open what that will read."""
+    body = _implementation(inspect.unwrap(_implementation(fn)))
+    code = getattr(body, "__code__", None)
+    return code is not None and _makes_several_calls(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _makes_several_calls(code: CodeType) -> bool:
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        return False
+    return sum(each.opname in _CALLS for each in dis.get_instructions(code)) > 1
+
+
 def refuse_unfinished(fn: Any, result: object) -> None:
     """Raise if a blocking form got something whose work would run later, unprotected."""
     refuse_awaitable(fn, result)
@@ -91,10 +109,11 @@ def refuse_unfinished(fn: Any, result: object) -> None:
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
         refuse_generator(fn)
         # A generator expression is over a result that has been fetched.
-        if result.__name__ != "<genexpr>":
+        if result.__name__ != "<genexpr>" and not _has_worked(fn):
             raise _runs_later(fn, "returned a generator")
     elif kind.__module__ == "contextlib" and hasattr(result, "gen"):
-        raise _runs_later(fn, "makes a context manager")
+        if not _has_worked(fn):
+            raise _runs_later(fn, "makes a context manager")
     elif hasattr(kind, "__next__") and hasattr(kind, "initial_metadata"):
         raise _runs_later(fn, "returned a gRPC stream")
     elif len(finished_types) < _MOST_FINISHED_TYPES:

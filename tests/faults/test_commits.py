@@ -138,3 +138,22 @@ async def test_only_one_copy_of_a_hedge_commits(preparing, outcome, is_nested):
     assert (prepare.calls, commit.calls) == (2, 1)
     assert breaker.statistics().failures == (outcome != "ok")
     assert bulkhead.statistics().in_use == 0
+
+
+@pytest.mark.parametrize("is_disguised", [False, True])
+async def test_a_timeout_in_an_extra_copys_commit_gives_that_copys_outcome(is_disguised):
+    prepare = Service(Slow(3), Slow(1))
+
+    async def write():
+        await prepare()
+        bide.current_attempt().no_retry()
+        try:
+            await anyio.sleep(60)
+        except BaseException as error:
+            if is_disguised:
+                raise LookupError("commit unknown") from error
+            raise
+
+    error = await outcome_of(POLICY.replace(hedge=bide.Hedge(1), attempt_timeout=5).call(write))
+    assert type(error) is (LookupError if is_disguised else bide.AttemptTimeoutError)
+    assert prepare.calls == 2

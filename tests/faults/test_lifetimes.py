@@ -8,11 +8,13 @@ import weakref
 
 import anyio
 import pytest
+from opentelemetry.sdk.trace import TracerProvider, sampling
 
 import bide
+import bide.otel
 from bide import retrying
 
-from ..core.support import Service, Slow, Stopwatch, outcome_of
+from ..core.support import Service, Slow, Stopwatch, outcome_of, pass_time
 
 TIMED = retrying(on=OSError, attempt_timeout=1)
 
@@ -139,3 +141,110 @@ async def test_after_stop_a_call_that_need_not_wait_is_made():
     for _ in range(1000):
         await policy.call(service)
     assert service.calls == 1000
+
+
+async def test_a_yield_is_found_when_an_exit_stack_enters_the_attempt():
+    async def inside():
+        async for attempt in TIMED:
+            async with contextlib.AsyncExitStack() as stack:
+                await stack.enter_async_context(attempt)
+                yield "page"
+
+    async def outside():
+        async for attempt in TIMED:
+            async with contextlib.AsyncExitStack() as stack:
+                await stack.enter_async_context(attempt)
+        yield "page"
+
+    assert [page async for page in outside()] == ["page"]
+    with pytest.raises(TypeError, match="yield"):
+        await anext(inside())
+
+
+@pytest.mark.parametrize("settings", [{}, {"total_timeout": 60}])
+async def test_a_deadline_inside_the_loop_binds_every_attempt(settings):
+    seen = []
+    async for attempt in retrying(on=OSError, **settings):
+        with bide.deadline(5):
+            async with attempt:
+                seen.append(round(attempt.time_left))
+                if attempt.number < 3:
+                    raise OSError
+    assert seen == [5, 5, 5]
+
+
+async def test_an_outer_attempt_in_a_variable_is_not_taken_for_the_current_one():
+    def helper():
+        return bide.current_attempt()
+
+    @retrying(on=OSError, name="inner")
+    async def inner(outer):
+        return helper()
+
+    async for attempt in retrying(on=OSError, name="outer"):
+        async with attempt:
+            assert "inner" in repr(await inner(attempt))
+            assert helper() is attempt
+
+
+async def test_a_deadline_that_passes_between_two_guards_leaks_no_slot():
+    class Sluggish(bide.guards.Guard):
+        def try_enter(self, caller):
+            pass_time(2)
+
+        async def enter(self, caller):
+            return True
+
+        def exit(self, ticket, verdict, outcome): ...
+
+    bulkhead = bide.Bulkhead(1)
+    policy = retrying(on=OSError, bulkhead=bulkhead, guards=[Sluggish()])
+    with bide.deadline(1), pytest.raises(bide.TotalTimeoutError):
+        await policy.call(Service())
+    assert bulkhead.statistics().in_use == 0
+
+
+def test_a_hedged_copy_that_awaits_a_cancelled_future_only_drops_out():
+    async def main():
+        copies, dropped = [], asyncio.Event()
+
+        async def fetch():
+            copies.append(None)
+            if len(copies) == 2:
+                dropped.set()
+                raise asyncio.CancelledError
+            await dropped.wait()
+            await asyncio.sleep(0.01)
+            return "ok"
+
+        return await retrying(on=OSError, hedge=bide.Hedge(0.001)).call(fetch)
+
+    assert asyncio.run(main()) == "ok"
+
+
+async def test_a_timeout_that_the_body_turns_into_try_again_is_retried():
+    service = Service(Slow(5), "ok")
+
+    async def fetch():
+        try:
+            return await service()
+        except BaseException as error:
+            raise bide.TryAgain from error
+
+    assert await TIMED.call(fetch) == "ok"
+
+
+async def test_a_sampler_that_raises_costs_no_result_and_no_slot(caplog):
+    class Broken(sampling.TraceIdRatioBased):
+        def should_sample(self, *args, **kwargs):
+            raise RuntimeError
+
+    provider = TracerProvider(Broken(1), shutdown_on_exit=False)
+    policy = TIMED.replace(bulkhead=bide.Bulkhead(1))
+    undo = bide.otel.instrument(attempt_spans=True, tracer_provider=provider)
+    try:
+        assert await policy.call(Service()) == "ok"
+    finally:
+        undo()
+    assert policy.bulkhead.statistics().in_use == 0
+    assert "raised RuntimeError" in caplog.text

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import warnings
 
 import anyio
@@ -167,3 +168,27 @@ async def test_an_override_of_acquire_is_used_or_refused(form, base):
         assert "acquire" in str(refusal)
     else:
         assert seen == [1]
+
+
+@wrappers
+def test_a_function_may_open_something_and_return_the_generator_that_reads_it(make):
+    opened = []
+
+    def download():
+        opened.append("response")
+        return rows()
+
+    assert list(make()(download)()) == [None]
+    assert opened == ["response"]
+
+
+@wrappers
+@pytest.mark.parametrize("fn", [rows, async_rows, connection])
+def test_a_generator_function_behind_another_decorator_is_refused(make, fn):
+    @functools.wraps(fn)
+    def logged():
+        repr(fn)
+        return fn()
+
+    with pytest.raises(TypeError, match="after the call"):
+        make()(logged)()

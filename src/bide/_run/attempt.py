@@ -19,7 +19,7 @@ from .._runtime import (
     run_blocking,
 )
 from .._runtime.context import limits
-from .._runtime.frames import GENERATOR, block_yields
+from .._runtime.frames import EXIT_STACKS, GENERATOR, block_yields
 from .._telemetry import report
 from . import commits
 from .call import Call
@@ -101,16 +101,20 @@ class Attempt:
         """Whether it can be entered with no `Try`: there is no deadline, and no try around it."""
         return self._stage == _NEW and limits.get() is running.get() and not report.tracers
 
-    def _claim(self, frame: FrameType) -> bool:
+    def _claim(self, inner: Try, frame: FrameType) -> bool:
         """Return whether the block that `frame` enters may have a timer and a context."""
         if self._stage != _NEW:
             raise RuntimeError(
                 "an attempt can be entered only once: go round the loop to get the next"
             )
         self._stage = _FINISHED  # unless it is admitted
-        if not (frame.f_code.co_flags & GENERATOR and block_yields(frame)):
+        call, code = inner.call, frame.f_code
+        # A deadline may have been set inside the loop, around this attempt.
+        if (ambient := limits.get()) is not None and not ambient.has_fired():
+            call.ambient, call.is_plain = ambient, False
+        if not ((code.co_flags & GENERATOR or code.co_name in EXIT_STACKS) and block_yields(frame)):
             return True
-        if self._try.call.plan.is_timed and self._try.call.is_async:
+        if call.plan.is_timed and call.is_async:
             raise MisuseError(
                 "a timeout around `yield` would cancel the generator's consumer: fetch inside the "
                 "attempt and yield outside it, or use `policy.stream`"
@@ -121,7 +125,7 @@ class Attempt:
         if self._made is None and self._runtime.is_async and self._is_alone():
             self._stage, self._baseline = _ENTERED, cancel_requests()
             return self
-        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        is_scoped = self._claim(inner := self._try, sys._getframe(1))
         if not inner.call.is_async:
             raise TypeError("`async with attempt:` needs `async for`; in a `for` loop, use `with`")
         if not inner.try_enter():
@@ -147,7 +151,7 @@ class Attempt:
         if self._made is None and self._is_alone():
             self._stage, self._baseline = _ENTERED, self._runtime.baseline()
             return self
-        inner, is_scoped = self._try, self._claim(sys._getframe(1))
+        is_scoped = self._claim(inner := self._try, sys._getframe(1))
         if inner.call.is_async:
             _enter_without_awaiting(inner)
         elif not inner.try_enter():
@@ -180,7 +184,10 @@ def view_of(current: Try) -> Attempt:
 
 def entered_in(frame: FrameType) -> Attempt | None:
     """The innermost attempt that a loop in `frame` has entered, as its variables show."""
-    attempts = [each for each in frame.f_locals.values() if type(each) is Attempt]
+    code = frame.f_code  # one that it was handed is that of a loop further out
+    handed = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
+    variables = list(frame.f_locals.items())
+    attempts = [each for name, each in variables if type(each) is Attempt and name not in handed]
     entered = [each for each in reversed(attempts) if each._stage == _ENTERED]
     return max(entered, key=lambda attempt: attempt._started, default=None)
 

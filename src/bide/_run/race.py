@@ -20,6 +20,7 @@ from .._facade import inner_of
 from .._guards.protocol import NEUTRAL, UNUSED, Verdict
 from .._runtime import async_runtime, current_clock
 from .._telemetry import report
+from .commits import SupersededError
 from .hedge import Hedger
 from .trial import Try
 
@@ -87,6 +88,8 @@ class Race:
                 raise escaped from self._error
         if self._error is not None:
             if self._error_stands or not self._finishers:
+                if isinstance(self._error, SupersededError):  # so the other copy was cancelled
+                    await self._runtime.checkpoint()
                 raise self._error
             # An extra copy won, but the error may have replaced a cancellation from outside.
             self._runtime.is_interrupted(self._error, first.baseline)
@@ -162,13 +165,16 @@ class Race:
                 await self._run_copy(extra)
                 has_finished = True
         except Exception as error:  # if it left the task, it could replace a native cancellation
-            if not self._runtime.is_cancelled():
-                if self._committed() == number and not self._finishers:
+            if self._committed() == number and not self._finishers:
+                self._error, self._error_stands = error, True
+                if not self._runtime.is_cancelled():
                     self._first.outcome = await extra.release(error)
-                    self._error, self._error_stands = error, True
-                    self._stop()
-                else:
-                    await extra.release(error)
+                self._stop()
+            elif not self._runtime.is_cancelled():
+                await extra.release(error)
+        except anyio.get_cancelled_exc_class():
+            if self._runtime.is_cancelled():  # else the copy awaited something that was cancelled
+                raise
         finally:
             self._running -= 1
             if self._finishers or (self._error is not None and not self._running):

@@ -5,7 +5,6 @@ Every form takes the same steps: `try_enter` or else `enter`; `start`; the user'
 """
 
 import functools
-from collections.abc import Callable
 from contextvars import Token
 from typing import Any, cast
 
@@ -44,7 +43,7 @@ class Try:
         self.admission = None if call.lineup is None else Admission(call.lineup, call, tickets)
         self.timer: Timer | None = None
         self._token: Token[Any] | None = None
-        self._span_ends: list[Callable[[BaseException | None], object]] = []
+        self._span_ends: list[report.SpanEnd] = []
 
     def time_left(self) -> float:
         if self.timer is not None:
@@ -107,22 +106,22 @@ class Try:
 
     async def _wait_at_guards(self) -> None:
         call, admission = self.call, self.admission
-        if call.ambient is not None and call.seconds_left() <= 0:
-            raise OutOfTime
-        if admission is None:
-            return
-        call.has_waited = True
-        enter = functools.partial(admission.enter, is_checked=self.is_checked)
-        if call.plan.stop is None:
-            return await enter()
         try:
+            if call.ambient is not None and call.seconds_left() <= 0:
+                raise OutOfTime
+            if admission is None:
+                return
+            call.has_waited = True
+            enter = functools.partial(admission.enter, is_checked=self.is_checked)
+            if call.plan.stop is None:
+                return await enter()
             if call.plan.stop.is_set():  # a tight loop's turn to yield is no wait
                 await call.runtime.checkpoint()
                 if admission.try_enter():
                     return
             await unless_stopped(call.plan.stop, call.runtime, enter)
-        except BaseException:
-            if pending := admission.release(UNUSED):
+        except BaseException:  # `try_enter` may have passed some of the guards
+            if admission is not None and (pending := admission.release(UNUSED)):
                 await pending
             raise
 
@@ -139,8 +138,7 @@ class Try:
                 forget_ended(self)
             self._token = running.set(self)
             if report.tracers and self.is_traced:
-                details = call.name, self.number, self.copy
-                self._span_ends = [begin(*details) for begin in report.tracers]
+                self._span_ends = report.begin_spans(call.name, self.number, self.copy)
         if call.is_plain:
             return
         if self.admission is not None:
@@ -165,8 +163,8 @@ class Try:
                 running.reset(token)
             except ValueError:  # the block ended in another task, and is skipped in its own
                 pass
-        while self._span_ends:
-            self._span_ends.pop()(error)
+        if self._span_ends:
+            report.end_spans(self._span_ends, error)
         if (timer := self.timer) is not None:
             self.timer = None
             if error is None:
@@ -272,7 +270,7 @@ class Try:
         """`disguise` is what the user's code made of the cancellation, such as "commit unknown"."""
         call = self.call
         outcome = await self.release(timeout)
-        if disguise is not None and not call.accepts(disguise):
+        if disguise is not None and not (isinstance(disguise, TryAgain) or call.accepts(disguise)):
             return call.pass_on(disguise)
         if not isinstance(timeout, TotalTimeoutError):
             return call.decide(outcome, self.serial)

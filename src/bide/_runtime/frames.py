@@ -11,6 +11,7 @@ from .cancellation import BLOCKING, Runtime
 from .parking import Parker
 
 GENERATOR = CO_GENERATOR | CO_ASYNC_GENERATOR
+EXIT_STACKS = frozenset({"enter_context", "enter_async_context"})
 
 
 def block_yields(frame: FrameType) -> bool:
@@ -19,12 +20,16 @@ def block_yields(frame: FrameType) -> bool:
     A cancel scope or a context variable must not be put around such a block, as it would apply to
     the generator's consumer.
     """
+    is_stacked = frame.f_code.co_name in EXIT_STACKS
+    if is_stacked and frame.f_back is not None:
+        frame = frame.f_back
     code = frame.f_code
-    return bool(code.co_flags & GENERATOR) and _yields(code, frame.f_lasti)
+    return bool(code.co_flags & GENERATOR) and _yields(code, frame.f_lasti, is_stacked)
 
 
 @functools.lru_cache(maxsize=1024)
-def _yields(code: CodeType, entry: int) -> bool:
+def _yields(code: CodeType, entry: int, is_stacked: bool) -> bool:
+    """If `is_stacked`, the block is that of the `ExitStack`, which has already been entered."""
     bytecode: Any = dis.Bytecode(code)
     instructions = {each.offset: each for each in bytecode}
     handlers = bytecode.exception_entries
@@ -44,7 +49,7 @@ def _yields(code: CodeType, entry: int) -> bool:
     # The range of a `with` further out is in pieces, and one may begin just after the entry.
     around = handlers_of(entry)
     later = (h.target for h in handlers if h.start > entry and h.target not in around)
-    own = next(filter(exits_a_with, later), None)
+    own = next(filter(exits_a_with, around if is_stacked else later), None)
     # The argument of RESUME is 1 after `yield`, 2 after `yield from` and 3 after `await`.
     return any(
         each.opname == "RESUME" and each.arg & 3 in (1, 2) and own in handlers_of(offset)

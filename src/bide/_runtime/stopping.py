@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import anyio
 
 from .cancellation import Runtime
+from .clock import current_clock
 from .parking import Parker, ThreadParker
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ async def _until_set(event: Any, runtime: Runtime) -> None:
             await event.wait()
     if not event.is_set():
         poller = _pollers.setdefault((id(event), id(runtime.loop())), _Poller())
+        clock = current_clock()
         async with poller.turn:
             while not event.is_set():
-                await anyio.sleep(_POLL_INTERVAL)
+                await runtime.sleep_until(clock, clock() + _POLL_INTERVAL)

@@ -11,6 +11,7 @@ from .._callables import callback, name_of
 from .logs import log_event, logger
 
 CallOutcome: TypeAlias = Literal["success", "error", "gave_up", "rejected"]
+SpanEnd: TypeAlias = Callable[[BaseException | None], object]
 
 listeners: list[Callable[[events.Event], object]] = []
 # Told the policy's name, the outcome and the starting time of each call that was not cancelled.
@@ -18,7 +19,7 @@ listeners: list[Callable[[events.Event], object]] = []
 call_observers: list[Callable[[str | None, CallOutcome, float], object]] = []
 # Told the policy's name, and the numbers of the attempt and its copy, as an attempt begins. Each
 # returns a function to call with the attempt's error, or None, as it ends.
-tracers: list[Callable[[str | None, int, int], Callable[[BaseException | None], object]]] = []
+tracers: list[Callable[[str | None, int, int], SpanEnd]] = []
 # The public guards that exist.
 live_guards: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Told of each inner guard that is made, or whose state or limit changes.
@@ -77,6 +78,21 @@ def count_call(name: str | None, outcome: CallOutcome, started: float) -> None:
             observer(name, outcome, started)
         except Exception as error:
             log_failure(observer, error)
+
+
+def begin_spans(name: str | None, number: int, copy: int) -> list[SpanEnd]:
+    ends = []
+    for tracer in tracers.copy():
+        try:
+            ends.append(tracer(name, number, copy))
+        except Exception as error:
+            log_failure(tracer, error)
+    return ends
+
+
+def end_spans(ends: list[SpanEnd], error: BaseException | None) -> None:
+    while ends:
+        _tell([ends.pop()], error)
 
 
 def log_failure(listener: object, error: Exception) -> None:
