@@ -282,3 +282,19 @@ async def test_a_bulkhead_at_three_times_its_capacity_keeps_its_goodput(through)
             group.start_soon(request)
             await anyio.sleep(rng.expovariate(3 * capacity))
     assert sum(2 <= time < seconds for time in served) >= 0.95 * capacity * (seconds - 2)
+
+
+@async_guard_forms
+async def test_shielded_cleanup_may_wait_for_a_guard_after_a_timeout(form):
+    limiter, cleanup = bide.TokenBucket(1, 5), Service()
+
+    async def body():
+        try:
+            await limiter.acquire()
+            await anyio.sleep(60)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await form(limiter, cleanup)
+
+    error = await outcome_of(retrying(on=(), attempt_timeout=1).call(body))
+    assert (type(error), cleanup.times) == (bide.AttemptTimeoutError, near([5]))

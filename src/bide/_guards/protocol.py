@@ -174,7 +174,10 @@ class InnerCaller:
         return read_clock()
 
     def time_left(self) -> float:
-        return context.seconds_left() if self.may_wait else 0.0
+        if not self.may_wait:
+            return 0.0
+        limit = context.limit_for(self.is_async)
+        return math.inf if limit is None else limit.time_left()
 
     async def sleep(self, seconds: float) -> None:
         clock = current_clock()

@@ -11,7 +11,7 @@ from .. import events
 from .._args import Duration, count_limit, duration, label, time_limit
 from .._errors import TotalTimeoutError
 from .._runtime import EPSILON, Clock, Runtime, async_runtime, current_clock, run_blocking
-from .._runtime.context import limits, seconds_left
+from .._runtime.context import limit_for, seconds_left
 from .._runtime.frames import runtime_of_loop
 from .._runtime.stopping import Stop, Stopped, check_stop, unless_stopped, watching
 from .._telemetry import report
@@ -119,8 +119,7 @@ class Delays:
 
 async def _sleep(runtime: Runtime, clock: Clock, due: float) -> None:
     """A deadline raises, since the code after an endless loop does not expect it to end."""
-    limit = limits.get()
-    if limit is None or (runtime.is_async and limit.has_fired()):  # the latter is cleanup code
+    if limit_for(runtime.is_async) is None:
         return await runtime.sleep_until(clock, due)
     while True:  # a deadline may end with its block while this task sleeps
         await runtime.sleep_until(clock, min(due, clock() + seconds_left()))

@@ -29,7 +29,7 @@ from .._facade import inner_of
 from .._guards.protocol import InnerCaller, InnerOutcome
 from .._match import leaves, matches
 from .._runtime import AsyncRuntime, Runtime, current_clock, read_clock
-from .._runtime.context import limits, situation
+from .._runtime.context import limit_for, limits, situation
 from .._runtime.stopping import Stopped, unless_stopped, watching
 from .._telemetry import report
 from .._timing.hints import is_spent_credit, read_hint, retry_after
@@ -85,10 +85,8 @@ class Call(InnerCaller):
         self.number, self.has_waited = 1, False
         self._notes: dict[object, Any] = {}
         self.error: Exception | None = None  # the latest attempt's
-        self.ambient = ambient = limits.get()
-        if ambient is not None and runtime.is_async and ambient.has_fired():
-            self.ambient = None  # it is either shielded, or about to be cancelled
-        self.is_plain = plan.is_plain and ambient is None
+        self.ambient = limits.get() and limit_for(runtime.is_async)
+        self.is_plain = plan.is_plain and self.ambient is None
 
     # What guards ask.
 

@@ -84,6 +84,15 @@ def _innermost(limit: Limit | None) -> Limit | None:
 limits: ContextVar[Limit | None] = ContextVar("bide.limits", default=None)
 
 
+def limit_for(is_async: bool) -> Limit | None:
+    """The limit that binds a new call.
+
+    After a timeout has fired, async code is either shielded cleanup or about to be cancelled.
+    """
+    limit = limits.get()
+    return None if limit is not None and is_async and limit.has_fired() else limit
+
+
 def seconds_left() -> float:
     limit = limits.get()
     return math.inf if limit is None else limit.time_left()

@@ -1,9 +1,9 @@
 """The one lock over all of bide's shared state.
 
 One lock makes a debit of several limiters atomic, cannot deadlock on order, and is simple to carry
-through a fork. It is held for a few lines of arithmetic, never across an await or user code. It is
-reentrant because the garbage collector may close an abandoned coroutine, which then releases its
-guards, at any point.
+through a fork. It is held for a few lines of arithmetic, never across an await, nor across any user
+code but a custom guard's. It is reentrant because the garbage collector may close an abandoned
+coroutine, which then releases its guards, at any point.
 """
 
 import os
