@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import contextlib
 import gc
+import logging
 import random
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import aiolimiter
 import anyio
 
 import bide
+from bide import testing
 
 from .table import print_table
 
@@ -60,15 +63,23 @@ async def queue_up(kind, waiters, *, cancel):
     return held
 
 
+@contextlib.contextmanager
+def without_collector():
+    """Its passes grow with the heap, whatever fills it."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def cpu_per_waiter(backend, kind, waiters, cancel):
     def once():
-        gc.collect()
-        gc.disable()  # its passes grow with the heap, whatever fills it
-        began = time.process_time()
-        anyio.run(lambda: queue_up(kind, waiters, cancel=cancel), backend=backend)
-        spent = time.process_time() - began
-        gc.enable()
-        return spent
+        with without_collector():
+            began = time.process_time()
+            anyio.run(lambda: queue_up(kind, waiters, cancel=cancel), backend=backend)
+            return time.process_time() - began
 
     return min(once() for _ in range(5 if waiters < 50_000 else 1)) / waiters * 1e6
 
@@ -96,6 +107,113 @@ def queues(sizes):
                 rows.append([title, *(f"{cost:.0f}" for cost in costs), growth, extra])
     header = ["", *(f"{size:,}" for size in sizes), "Growth", "Bytes above an event's waiter"]
     print_table("Microseconds of CPU per queued task, the task's own included", header, rows)
+
+
+# Crowds, on virtual time. Each function is given their size, and returns what each caller does.
+
+
+async def nothing():
+    pass
+
+
+class Throttled(Exception):
+    retry_after = 0.5
+
+
+def window_with_max_wait(size):
+    window = bide.SlidingWindow(size // 4, 1, max_wait=60)
+    return lambda number: window.acquire()
+
+
+def tenants(shared, work=nothing, **settings):
+    """Each caller has a limiter of its own, and they all share another."""
+
+    def call(number):
+        own = bide.TokenBucket(1, on=())
+        return bide.retrying(on=(), limiter=[own, shared], **settings).call(work)
+
+    return call
+
+
+def tenants_with_time_limit(size):
+    return tenants(bide.TokenBucket(1000), total_timeout=size)
+
+
+def tenants_with_pauses(size):
+    served = 0
+
+    async def work():
+        nonlocal served
+        served += 1
+        if served % 20 == 0:
+            raise Throttled
+
+    return tenants(bide.TokenBucket(1000), work)
+
+
+def spent_windows(size):
+    used, clock = {}, asyncio.get_running_loop().time
+
+    @bide.retrying(on=Throttled, limiter=bide.AdaptiveTokenBucket(on=Throttled, start_rate=100))
+    async def call(number):
+        window = clock() // 10
+        used[window] = used.get(window, 0) + 1
+        if used[window] > 200:
+            raise Throttled
+
+    return call
+
+
+def breaker_in_exit_stacks(size):
+    breaker = bide.CircuitBreaker()
+
+    async def call(number):
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(breaker)
+            await asyncio.sleep(1 + number * 7919 % size / size)
+
+    return call
+
+
+CROWDS = {
+    "`SlidingWindow` with `max_wait`": window_with_max_wait,
+    "tenants at a shared limiter, with a time limit": tenants_with_time_limit,
+    "tenants at a shared limiter that pauses": tenants_with_pauses,
+    "an adaptive limiter at a window that is often spent": spent_windows,
+    "a breaker in `AsyncExitStack`s": breaker_in_exit_stacks,
+}
+
+
+async def run_crowd(crowd, size):
+    """Return the CPU microseconds and the allocated objects for each caller."""
+    call = crowd(size)
+
+    async def caller(number):
+        with contextlib.suppress(Throttled):
+            await call(number)
+
+    began, objects = time.process_time(), sys.getallocatedblocks()
+    async with asyncio.TaskGroup() as group:
+        for number in range(size):
+            group.create_task(caller(number))
+        await asyncio.sleep(1e-4)  # all have arrived
+        objects = sys.getallocatedblocks() - objects
+    return (time.process_time() - began) / size * 1e6, objects / size
+
+
+def crowds(sizes):
+    rows = []
+    for title, crowd in CROWDS.items():
+        figures = []
+        for size in sizes:
+            with without_collector():
+                runs = [testing.run(run_crowd, crowd, size) for _ in range(3 if size < 5000 else 1)]
+            figures.append(min(runs))
+        cpu, objects = zip(*figures, strict=True)
+        growth = [f"{max(each) / each[0]:.2f}x" for each in (cpu, objects)]
+        rows.append([title, *(f"{cost:.0f}" for cost in cpu), *growth])
+    header = ["", *(f"{size:,}" for size in sizes), "Growth in CPU", "Growth in objects held"]
+    print_table("Microseconds of CPU per caller in a crowd, the task's own included", header, rows)
 
 
 async def delivered(limiter, rate, seconds):
@@ -169,7 +287,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     quick = parser.parse_args().quick
-    queues((10, 100) if quick else (1000, 10_000, 100_000))
+    logging.disable()
+    sizes = (10, 100) if quick else (1000, 100_000)
+    queues(sizes)
+    crowds(sizes)
     pacing(0.3 if quick else 3)
     calls, keys = (1000, 1000) if quick else (200_000, 1_000_000)
     rows = [

@@ -1,25 +1,29 @@
 """A limiter that learns its quota from throttling errors, and from headers."""
 
-import functools
 import math
+from typing import Any
 
 from .._args import UNSET, Duration, Unset, number
 from .._match import On
 from .._runtime.lock import LOCK
 from .._telemetry import report
 from .._timing.backoff import Backoff
-from .._timing.hints import headers_of
 from .bucket import TokenBucket
 from .limiter import Limiter, LimiterGate, LimiterStatistics
 from .protocol import FAILURE, SUCCESS, InnerCaller, InnerGuard, InnerOutcome, Ticket, Verdict
-from .quotas.ledger import Ledger
-from .quotas.meters import Call
-from .quotas.readings import may_have_readings, readings_in
 from .spent import Pause, Stall
 from .throttling.bucket import AdaptiveBucket
 
 # Growth is reported in steps of this factor.
 _REPORTED_STEP = 1.1
+
+
+def _may_tell_of_quota(reply: Any) -> bool:
+    """A quick look at the names in a mapping of headers, which spares most replies the rest."""
+    try:
+        return "ratelimit" in "".join(reply.keys()).lower().replace("-", "")
+    except (AttributeError, TypeError):  # a response, or names that are bytes
+        return True
 
 
 class AdaptiveGate(LimiterGate):
@@ -36,6 +40,7 @@ class AdaptiveGate(LimiterGate):
         super().__init__(bucket, on, name, max_wait, max_waiters, watches_crowd=True)
         self._stall, self._pause = Stall(self.queue), Pause()
         self._reported_rate = bucket.rate
+        self._is_reported = True  # whether listeners know that it is free, if it is
         self._is_routed = False  # whether callers with a route ask for `parts`
 
     @property
@@ -49,7 +54,12 @@ class AdaptiveGate(LimiterGate):
             return self._stall.wait_left(caller, waited)
 
     def exit(self, ticket: Ticket, verdict: Verdict, outcome: InnerOutcome) -> None:
-        bucket, sent = self.machine, ticket[2]
+        bucket = self.machine
+        if verdict is SUCCESS and bucket.is_free and self._is_reported:
+            with LOCK:
+                bucket.in_flight -= bucket.in_flight > 0
+            return
+        sent = ticket[2]
         if verdict is FAILURE and bucket.ledger is not None and not sent.is_read:
             self.observe(ticket, outcome.error, outcome.caller)  # an SDK raises before that line
         with LOCK:
@@ -66,6 +76,7 @@ class AdaptiveGate(LimiterGate):
             old = self._reported_rate
             if is_news := bucket.rate != old and not old < bucket.rate < old * _REPORTED_STEP:
                 self._reported_rate = bucket.rate
+            self._is_reported = self._reported_rate == math.inf and self._pause.since is None
         for event in news:
             report.emit(event)
         if is_news:
@@ -73,7 +84,7 @@ class AdaptiveGate(LimiterGate):
 
     def set_rate(self, amount: float, per: float) -> None:
         super().set_rate(amount, per)
-        self._reported_rate = self.machine.rate
+        self._reported_rate, self._is_reported = self.machine.rate, False
 
     # Quotas from headers.
 
@@ -86,31 +97,13 @@ class AdaptiveGate(LimiterGate):
         return (self,) if gate is None else (gate, self)
 
     def observe(self, ticket: Ticket, reply: object, caller: InnerCaller) -> None:
-        bucket, sent = self.machine, ticket[2]
-        if bucket.ledger is None and not may_have_readings(reply):
+        bucket = self.machine
+        if bucket.ledger is None and not _may_tell_of_quota(reply):
             return
-        headers = headers_of(reply)
-        readings, route = readings_in(headers), caller.route if self._is_routed else None
-        with LOCK:
-            self.queue.now()
-            if sent.is_read or (bucket.ledger is None and not readings):
-                return
-            sent.is_read = True
-            ledger = bucket.ledger = bucket.ledger or Ledger(self, bucket.given_max_pause)
-            gate = ledger.charged(route, headers, readings)
-            if route is None:
-                in_force = ledger.gate_for(None)
-                bucket.announced = None if in_force is None else in_force.machine
-            if gate is None:
-                return
-            quota, call = sent.debit or (gate.machine, caller.notes.pop(gate, None))
-            if call is None or quota is not gate.machine:
-                call = Call(sent.at, 0)
-            news = gate.read(call, readings)
-            if any(reading.is_spent() for reading in readings):
-                sent.spent = functools.partial(gate.refused, call, readings)
-            self.queue.wake_first()
-        for event in news:
+        from .quotas.ledger import hear  # most programs never need it
+
+        route = caller.route if self._is_routed else None
+        for event in hear(self, ticket[2], reply, route, caller.notes):
             report.emit(event)
 
     def statistics(self) -> LimiterStatistics:

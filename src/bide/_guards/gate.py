@@ -103,6 +103,8 @@ class Gate(Debit, Generic[M]):
             now = self.queue.now()
             if self.machine.refusal(now, caller) is not None:
                 return math.inf
+            if (line := self.queue.line) and line[-1].rank > PRIORITIES.index(caller.priority):
+                return 0.0  # if it waited outside the line, a lower priority could take its turn
             return self.machine.forecast(now, cost, 0)
 
     def has_room(self) -> bool:

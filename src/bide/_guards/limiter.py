@@ -13,7 +13,7 @@ from .._runtime.lock import LOCK
 from .._telemetry import report
 from .._timing.backoff import Backoff, Exponential, Ladder
 from .charge import Charge, LocalCharge
-from .gate import Gate, debit_now
+from .gate import Gate, debit_now, wait_at
 from .machine import Machine
 from .protocol import (
     BLOCKING_CALLER,
@@ -151,6 +151,16 @@ class LimiterGate(Gate[Pacer]):
         super().__init__(pacer, name, max_wait, max_waiters, watches_crowd=watches_crowd)
         self.on = None if on is None else matcher(on)
         self.hears_success = self.reads_ticket = on is not None
+
+    async def enter(self, caller: InnerCaller, cost: float = 1) -> Ticket:
+        if self.max_wait:
+            return (await wait_at((self,), (cost,), caller))[0]
+        with LOCK:  # nobody may queue, and under overload most callers come this way
+            now, pacer = self.queue.now(), self.machine
+            if not self.queue.line and (ticket := pacer.try_debit(now, cost)) is not None:
+                return ticket
+            wait = pacer.refusal(now, caller) or pacer.forecast(now, cost, 0)
+        raise self.rejection(wait)
 
     def judge(self, outcome: InnerOutcome) -> Verdict:
         return judge_throttling(self.on, outcome)

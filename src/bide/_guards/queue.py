@@ -49,7 +49,7 @@ class Queue:
         self.lanes: OrderedDict[object, Lane] = OrderedDict()
         self.line: list[Lane] = []
         self.queued = [0.0] * len(PRIORITIES)  # the cost that the lanes in line need, by rank
-        self.waiting = self.first_attempts = 0
+        self.waiting = self.machine.first_attempts = 0
         self.spans_loops = False  # whether a waiter may have another loop's ahead of it
         self.machine.has_waiters = self.machine.is_awaited = False
         self._swept_at = -math.inf
@@ -141,7 +141,7 @@ class Queue:
             if not self.waiting:
                 crowd.begin(now - self.machine.stalled_for(now))
             was_growing = crowd.is_growing
-            crowd.count(now, self.waiting + self.machine.in_flight, self.first_attempts)
+            crowd.count(now, self.waiting + self.machine.in_flight, self.machine.first_attempts)
             if crowd.is_growing and not was_growing:
                 self.wake_all()
 
@@ -190,6 +190,9 @@ class Lane:
         if waiter.order < self.order or len(self.waiters) == 1:
             self.waiters.move_to_end(waiter, last=False)
             self._follow_head()
+        for queue in self.queues:
+            if waiter.is_first_attempt and queue.machine.first_attempts == 1 < queue.waiting:
+                queue.wake_first()  # a hold may now have a call worth trying
 
     def remove(self, waiter: "Waiter") -> None:
         if waiter not in self.waiters:
@@ -247,7 +250,7 @@ class Lane:
         for index, queue in enumerate(self.queues):
             cost = sign * waiter.costs[index]
             queue.waiting += sign
-            queue.first_attempts += sign * waiter.is_first_attempt
+            queue.machine.first_attempts += sign * waiter.is_first_attempt
             queue.queued[self.rank] += cost * self.in_line[index]
             self.queued[index] += cost
 

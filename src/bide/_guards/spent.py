@@ -13,9 +13,6 @@ from .queue import Queue
 _EACH_CALL = 0.5
 # What a request that is being served may wait in a growing crowd.
 _IN_A_CROWD = 1.0
-# A refusal uses this share of an attempt while other calls get through, unless its hint is long.
-_UNLUCKY = 0.5
-_SHORT_HINT = 10.0
 
 
 class Stall:
@@ -45,11 +42,6 @@ class Stall:
             self._is_announced = age + machine.delay(now, 0) >= self._least_patience
             if self._is_announced:
                 self._queue.wake_all()
-
-
-def refusal_weight(hint: float | None, *, others_get_through: bool) -> float:
-    """The share of an unset `attempts` that a refusal uses, outside a hold."""
-    return _UNLUCKY if others_get_through and (hint or 0) <= _SHORT_HINT else 1.0
 
 
 class Pause:

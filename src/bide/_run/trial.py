@@ -180,7 +180,7 @@ class Try:
         try:
             self.stop()
         finally:
-            if is_timed or admission.lineup.reads_result:
+            if is_timed or self.number > 1 or admission.lineup.reads_result:
                 outcome = InnerOutcome(self.call)
                 outcome.result, outcome.elapsed = result, read_clock() - self.began
                 pending = admission.release(SUCCESS, outcome)

@@ -26,14 +26,6 @@ class Reading(NamedTuple):
         return self.remaining < (1 if self.counts_calls else self.limit / 4)
 
 
-def may_have_readings(reply: object) -> bool:
-    """A quick look at the names of a mapping of headers, which spares most replies the rest."""
-    try:
-        return "ratelimit" in "".join(reply.keys()).lower().replace("-", "")  # type: ignore[attr-defined]
-    except (AttributeError, TypeError):  # a response, or names that are bytes
-        return True
-
-
 def readings_in(headers: Headers) -> list[Reading]:
     """The counts that have a reset and make sense."""
     return [

@@ -8,12 +8,14 @@ from ..._runtime import EPSILON
 from ..._timing.backoff import Backoff
 from ..bucket import Bucket
 from ..protocol import FAILURE, SUCCESS, UNUSED, InnerCaller, InnerOutcome, Ticket, Verdict
-from ..spent import refusal_weight
-from .learner import Learner
+from .learner import SHORTEST_RUN, Learner
 
 if TYPE_CHECKING:
     from ..quotas.ledger import Ledger
     from ..quotas.quota import Quota
+
+# A refusal uses this share of an unset `attempts` while other calls' retries get through.
+_UNLUCKY = 0.25
 
 
 class AdaptiveBucket(Bucket):
@@ -34,13 +36,15 @@ class AdaptiveBucket(Bucket):
         self.learner = Learner(*self._rates)
         self.rate = self.quota = self.learner.pace.rate
         self.in_flight = 0
+        self.is_free = False  # whether it is unlimited, and has nothing to learn from a success
         self.ledger: Ledger | None = None  # once a reply has told of a quota
         self.announced: Quota | None = None  # the quota of the calls that have no route
         self._kept_waiting = False
-        self._succeeded_at = -math.inf
+        self._succeeded_at = self._retry_succeeded_at = -math.inf
 
     def delay(self, now: float, cost: float) -> float:
-        wait = self.learner.held_for(now)
+        wait = self.learner.held_for(now, has_new_calls=self.first_attempts > 0)
+        self.learner.hold.is_awaited |= self.has_waiters
         if self.learner.pace.rate != self.rate:
             self._follow_learner(now)
         if self.rate == math.inf or self.learner.hold.since is not None:
@@ -50,7 +54,13 @@ class AdaptiveBucket(Bucket):
         return wait if self.announced is None else max(wait, self.announced.delay(now, cost))
 
     def try_debit(self, now: float, cost: float) -> Ticket | None:
-        return None if self.delay(now, cost) else self.debit(now, cost)
+        if self.is_free:  # as it is for most clients, all their life
+            self.in_flight += 1
+            return [now, cost, self.learner.admit(now, cost)]
+        if self.delay(now, cost):
+            return None
+        self.is_free = self.learner.is_free() and self.announced is None and not self.penalty.rung
+        return self.debit(now, cost)
 
     def debit(self, now: float, cost: float) -> Ticket:
         self.in_flight += 1
@@ -71,7 +81,7 @@ class AdaptiveBucket(Bucket):
         return super().available(now)
 
     def forecast(self, now: float, cost: float, ahead: float) -> float:
-        wait = max(self.learner.held_for(now), self.paused_until - now)
+        wait = max(self.learner.held_for(now, has_new_calls=True), self.paused_until - now)
         if self.rate < math.inf and self.learner.hold.since is None:
             # A rate that is being searched for may soon be far higher.
             is_settled = self.learner.pace.ceiling is not None or self.rate == self._rates[2]
@@ -82,7 +92,8 @@ class AdaptiveBucket(Bucket):
 
     def refusal(self, now: float, caller: InnerCaller) -> float | None:
         hold = self.learner.hold
-        if self.learner.is_spent() and hold.probe is None and now < hold.probe_at - EPSILON:
+        is_certain = self.learner.is_spent() and hold.doubt <= 0
+        if is_certain and hold.probe is None and now < hold.probe_at - EPSILON:
             left = hold.hinted_until - now
             if left > min(self.max_pause(caller), caller.time_left()) + EPSILON:
                 return left
@@ -94,19 +105,18 @@ class AdaptiveBucket(Bucket):
             return now - since
         return 0.0 if self.announced is None else self.announced.stalled_for(now)
 
-    def recovery(self, cost: float) -> float:
-        return max(cost, 1) / self.rate
-
     def adjust(self, now: float, ticket: Ticket, actual: float, *, settling: bool) -> None:
         self.learner.correct(ticket[2], actual)
         if self.rate < math.inf:
             super().adjust(now, ticket, actual, settling=settling)
 
     def set_rate(self, now: float, amount: float, per: float) -> None:
+        self.is_free = False
         self.learner.restart_from(amount / per)
         self._follow_learner(now)
 
     def pause(self, now: float, seconds: float) -> None:
+        self.is_free = False
         if self.rate < math.inf:
             return super().pause(now, seconds)
         return super(Bucket, self).pause(now, seconds)
@@ -119,11 +129,13 @@ class AdaptiveBucket(Bucket):
         if verdict is FAILURE:
             self._refused(now, ticket, outcome)
         elif verdict is SUCCESS or outcome.error is not None:
-            learner.answered(now, sent, succeeded=verdict is SUCCESS)
+            learner.answered(now, sent, outcome.caller.number, succeeded=verdict is SUCCESS)
         else:
             learner.withdraw(sent)
         if verdict is SUCCESS:
             self._succeeded_at = now
+            if outcome.caller.number > 1:
+                self._retry_succeeded_at = now
         if learner.pace.rate != self.rate:
             self._follow_learner(now)
         # A hint is the learner's business, but a penalty that the user gave is the bucket's.
@@ -132,10 +144,14 @@ class AdaptiveBucket(Bucket):
 
     def _refused(self, now: float, ticket: Ticket, outcome: InnerOutcome) -> None:
         learner, sent, caller = self.learner, ticket[2], outcome.caller
+        self.is_free = False
         began = now - outcome.elapsed - outcome.spent_before
-        weight = refusal_weight(outcome.hint, others_get_through=self._succeeded_at > began)
+        weight = _UNLUCKY if self._retry_succeeded_at > began else 1.0
         if sent.spent is None:
-            learner.refused(now, sent, outcome.hint, caller.number, self.max_pause(caller))
+            learner.refused(now, sent, caller.number, outcome.hint, self.max_pause(caller))
+            if self._succeeded_at <= began:
+                # Its attempts last until its refusals could show a spent window.
+                weight = SHORTEST_RUN / learner.solid_run
             stalled_for, weight = self.stalled_for(now), weight * (not learner.is_spent())
         else:  # the headers explain it, so it says nothing about any other limit
             learner.withdraw(sent)

@@ -3,7 +3,7 @@
 During a hold one call at a time goes out as a probe: when the server's hint says, or else at gaps
 that grow with the hold's age. The first probe that is not refused ends it. A long hold teaches the
 cycle: how much a window admits, and how long it lasts. The next hold then starts when that much has
-been sent, before anything is refused, and probes little until the window is due to open.
+been sent, so that only its first probe is refused, and probes little until the window is due.
 """
 
 import math
@@ -12,7 +12,8 @@ from .traffic import Sent
 
 _FIRST_GAP, _LONGEST_GAP = 0.25, 60.0
 _GAP_PER_AGE = 0.15
-_LAST_CHANCE, _LATE_GAP = 0.5, 2.0
+_LAST_CHANCE = 0.5
+_LATE_GAP, _LATE_GAP_IF_AWAITED = 3.0, 0.4
 # A window whose hold is shorter is better served by an even pace.
 LONG_HOLD = 2.0
 # The share of a cycle by which the probe for its end comes early. It doubles while that succeeds.
@@ -24,6 +25,8 @@ class Hold:
         self._longest_gap = longest_gap
         self.since: float | None = None  # None while calls may go
         self.is_confirmed = False  # by a refusal
+        self.doubt = 0.0  # how many more calls must be refused to show that it concerns them all
+        self.is_awaited = False  # not so at a pool's target, whose callers can go elsewhere
         self.probe: Sent | None = None  # in flight
         self.probe_at = self.gap = 0.0
         self.hinted_until = -math.inf  # later than `probe_at` if the hint is too long to trust
@@ -35,6 +38,7 @@ class Hold:
         self._size, self._cost, self.cycle = 0.0, 1.0, 0.0
         self._allowance = math.inf
         self._lead = _LEAST_LEAD
+        self._was_retested = False
         self._was_early = False  # whether a probe was refused after the window was due
 
     def admitted(self, sent: Sent) -> None:
@@ -46,22 +50,31 @@ class Hold:
         self.used += sent.cost
         if self.used >= self._allowance and sent.at < self.opened_at + self.cycle:
             self.since, self.is_confirmed, self.hinted_until = sent.at, False, -math.inf
-            self.probe_at = sent.at  # nobody is held for long on a prediction alone
+            self.doubt, self.probe_at = 0.0, sent.at  # a prediction alone holds nobody for long
 
     def refused(self, now: float, sent_at: float, hint: float | None, longest: float) -> None:
         """Start or prolong the hold, for at most `longest`: a call from `sent_at` was refused."""
         if self.since is None:
-            self.since = sent_at
+            self.since, self._was_retested = sent_at, False
         self.is_confirmed, self.probe = True, None
         self._was_early = now >= self._due()
         self._schedule(now)
         # Callers stop waiting when the hold is `longest` old. One probe goes just before that, and
         # from then on every gap costs the calls that come in it.
         until_late = self.since + longest - _LAST_CHANCE - now
-        self.gap = min(self.gap, until_late if until_late > 0 else _LATE_GAP)
+        late_gap = _LATE_GAP_IF_AWAITED if self.is_awaited else _LATE_GAP
+        self.gap = min(self.gap, until_late if until_late > 0 else late_gap)
         self.gap = min(hint or self.gap, longest)
         self.probe_at = now + self.gap
         self.hinted_until = now + hint if hint else -math.inf
+
+    def slot_freed(self) -> None:
+        """A call from before the hold has ended. If the limit is on concurrency, another fits."""
+        if not self._was_retested:
+            self._was_retested, self.doubt = True, max(self.doubt, 1)
+
+    def cancel(self) -> None:
+        self.since = self.probe = None
 
     def end(self, probe: Sent) -> float | None:
         """`probe` got through. Return the length of the window that has ended, if one has."""

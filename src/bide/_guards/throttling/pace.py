@@ -22,7 +22,11 @@ _AFTER_SEARCH = 0.65
 _AFTER_CLUSTER = 0.85
 # A cut goes deeper only when it follows another, and this share of calls is still refused.
 _HEAVY_THROTTLING = 0.33
-_BELOW_CEILING = 0.9
+_BELOW_CEILING, _AT_CEILING = 0.9, 0.97
+# A search that meets this share of refusals on top of the noise has met a quota.
+_PLAIN_EXCESS = 0.25
+# How far a lone refusal at the ceiling shows the rate to be above the quota.
+_LONE_EXCESS = 0.04
 # The seconds of demand that it takes to climb back, at and above a reference rate. Slower clients
 # climb sooner, which evens out clients that share a quota, but not within a few calls,
 # unless the last climb was cut short: the least of such clients would never grow.
@@ -41,6 +45,7 @@ class Pace:
         self._least, self._most = least, most
         self.rate = rate
         self.ceiling: float | None = None  # None while searching
+        self.is_hinted = False  # whether a refusal costs its caller a pause
         self.noise = Noise(traffic)
         self._cut_after = traffic.count  # the number of the last call before the latest cut
         self._climb_time = self._climbed = 0.0
@@ -70,7 +75,7 @@ class Pace:
         calls_per_second = self.rate / cost
         climb_time = _CLIMB_TIME * min(1.0, calls_per_second / _REFERENCE_RATE) ** (1 / 3)
         # Where a refusal costs its caller a pause, the ceiling is tested less often.
-        climb_time += min(4 * hint, 30.0)
+        climb_time += min(4 * hint, 10.0)
         fewest_calls = _FEWEST_CALLS_TO_CLIMB / (4 if was_cut_short else 1)
         self._climb_time = max(climb_time, fewest_calls / calls_per_second)
 
@@ -79,13 +84,20 @@ class Pace:
         traffic, noise, cost = self._traffic, self.noise, run[0].cost or 1
         if run[-1].number <= self._cut_after:
             return  # part of an episode that has had its cut
+        if noise.are_retries_futile():
+            self.ceiling = None
+            return
         if self.rate == math.inf and traffic.age(now) < 1:
             return  # a first burst says little about a rate
         if self.ceiling is None and len(run) > 1 and not noise.share:
             # Or a slow search would be far past the quota before it had the refusals to show it.
             self.rate = max(self._least, self.rate / self._search_step(cost) ** 2)
         calls = traffic.back_from(run[0].number, self._cut_after)
-        if find_cluster(calls, noise.share)[0] < 3:
+        calls = [call for call in calls if not call.is_echo]
+        # At the ceiling of a known quota, one refusal is enough.
+        is_at_ceiling = self.rate > _AT_CEILING * (self.ceiling or math.inf)
+        is_expected = is_at_ceiling and noise.is_on_quota(now) and not noise.share
+        if not is_expected and find_cluster(calls, noise.share)[0] < 3:
             return  # spares most refusals the measuring below
 
         sending = traffic.sending_rate(now)
@@ -94,23 +106,33 @@ class Pace:
         is_searching = is_binding and self.ceiling is None
         if is_binding:
             sending = self.rate if is_searching else min(self.rate, 1.2 * latest)
-        evidence, share = find_cluster(calls, noise.share or _SEARCH_TOLERANCE * is_searching)
+        tolerated = noise.share or _SEARCH_TOLERANCE * is_searching
+        evidence, share, length = find_cluster(calls, tolerated)
         # The faster the calls, the more clusters chance makes between one climb and the next.
-        if evidence + is_searching < max(4, math.log(_CLIMB_TIME * sending / cost or 1)):
+        needed = max(4, math.log(_CLIMB_TIME * sending / cost or 1)) + 2 * (noise.share > 0.1)
+        if not is_expected and evidence + is_searching < needed:
             return
 
-        noise.doubt()
-        if is_searching:
+        ends_search = self.ceiling is None and self.rate < math.inf
+        if ends_search and (not noise.share or share > noise.share + _PLAIN_EXCESS):
             noise.saw_quota(now)
+        noise.revise(now, calls[length:])
+        if is_searching:
             self.settle_below(_AFTER_SEARCH * sending, cost, hint)
-        elif noise.starts_fall(now, sending, has_recovered=self.rate > (self.ceiling or math.inf)):
-            self.settle_below(max(_AFTER_CLUSTER, 1 - share) * sending, cost, hint)
-        elif noise.explains_fall(now, sending):
-            self.search_from(self.rate)
         else:
-            kept = 1 - share if share >= _HEAVY_THROTTLING else max(_AFTER_CLUSTER, 1 - share)
-            self.settle_below(kept * sending, cost, hint)
+            self._cut(now, sending, share if evidence >= needed else _LONE_EXCESS, cost, hint)
+
+    def _cut(self, now: float, sending: float, share: float, cost: float, hint: float) -> None:
+        kept = max(_AFTER_CLUSTER, 1 - share)
+        if not self.noise.starts_fall(now, sending):
+            if self.noise.explains_fall(now, sending):
+                return self.search_from(self.rate)
+            if share >= _HEAVY_THROTTLING and self.rate < (self.ceiling or math.inf):
+                kept = 1 - share
+        self.settle_below(kept * sending, cost, hint)
 
     def _search_step(self, cost: float) -> float:
-        doubling_time = max(_DOUBLING_TIME, self._traffic.verdict_time())
+        # An overshoot costs more where each refusal makes its caller pause.
+        slowness = 2 if self.is_hinted and not self.noise.share else 1
+        doubling_time = max(slowness * _DOUBLING_TIME, self._traffic.verdict_time())
         return min(_MOST_GROWTH, math.pow(2, min(1.0, cost / self.rate / doubling_time)))

@@ -5,6 +5,7 @@ a call counts as admitted by the server until it is known to have been refused.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -25,6 +26,8 @@ class Sent:
     # Most calls need none of these, so they stay the class's until they are set.
     is_refused = False
     is_held = False  # a hold explains its refusal, so it says nothing about the pace
+    attempt = 0  # its number among its call's attempts, once it is refused
+    is_echo = False  # refused straight after the same call's last attempt, which is no news
     is_read = False  # its reply's headers
     debit: "tuple[Quota, Call] | None" = None  # at a quota that headers announced
     # Set if its reply says that a quota is spent. Called on a refusal, it gives the stall's age.
@@ -50,8 +53,10 @@ class Traffic:
             calls.popleft()
         return sent
 
-    def mark_refused(self, now: float, sent: Sent) -> None:
-        sent.is_refused = True
+    def mark_refused(self, now: float, sent: Sent, attempt: int) -> None:
+        sent.is_refused, sent.attempt = True, attempt
+        before = self.back_from(sent.number - 1, sent.number - 2)
+        sent.is_echo = any(0 < call.attempt == attempt - 1 for call in before)
         self.refusal_latency = max(now - sent.at, 0.8 * self.refusal_latency)
 
     def verdict_time(self) -> float:
@@ -76,7 +81,7 @@ class Traffic:
 
     def refused_share(self, calls: list[Sent]) -> float:
         """The share of `calls` that was refused outside a hold. A few calls show little."""
-        verdicts = [call.is_refused for call in calls if not call.is_held]
+        verdicts = [call.is_refused for call in calls if not (call.is_held or call.is_echo)]
         return sum(verdicts) / (len(verdicts) + 3)
 
     def age(self, now: float) -> float:
@@ -94,6 +99,12 @@ class Traffic:
         """The cost sent per second over the last few calls, which follows a changing rate."""
         latest = self.back_from(self.count, self.count - 30)
         return sum(call.cost for call in latest) / max(now - latest[-1].at, 1e-3)
+
+    def admitted_rate(self, now: float) -> float:
+        """The cost per second that was not refused of late."""
+        recent = self.back_from(self.count, self.count - 20)
+        span = max(1.0, now - recent[-1].at)
+        return self.admitted_between(now - span, math.inf) / span
 
     def admitted_between(self, start: float, end: float) -> float:
         return sum(c.cost for c in self._calls if start <= c.at < end and not c.is_refused)
