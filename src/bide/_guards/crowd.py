@@ -5,6 +5,8 @@ import math
 # A line that has stood for this many seconds is watched for growth.
 _STANDING = 5.0
 _GROWTH = 1.1
+# A service's caller has most likely given up after this many seconds.
+_OVERDUE = 8.0
 # The waiters that a growing crowd may have. Beyond them, the one that came first is refused.
 MOST_WAITERS = 10_000
 
@@ -14,13 +16,25 @@ class Crowd:
 
     def __init__(self) -> None:
         self.is_growing = False
-        self._since = -math.inf
+        self._since = self._joined_at = -math.inf
+        self._gap = 1.0  # between new calls, on average
         self._counts: tuple[int, int] | None = None
 
     def begin(self, since: float) -> None:
         """Hear that a line forms, because of trouble that began at `since`."""
         if since > self._since + 1e-6:
             self.is_growing, self._since, self._counts = False, since, None
+
+    def joined(self, now: float) -> None:
+        """Hear of a new call, as against a retry."""
+        self._gap += (min(now - self._joined_at, _STANDING) - self._gap) / 8
+        self._joined_at = now
+
+    def passes_for(self, now: float, waited: float) -> float:
+        """If a waiter is long overdue, for how much longer new calls can be expected to come."""
+        if not self.is_growing or waited < _OVERDUE:
+            return 0.0
+        return max(0.0, self._joined_at + min(5 * self._gap, _STANDING) - now)
 
     def age(self, now: float) -> float:
         """For how long the trouble has lasted."""

@@ -57,6 +57,10 @@ class Machine:
         """
         return []
 
+    def contested_for(self, now: float) -> float:
+        """For how much longer a recent refusal suggests that the server has nothing to spare."""
+        return 0.0
+
     def stalled_for(self, now: float) -> float:
         """For how long nothing at all has got through. 0 if calls do."""
         return 0.0

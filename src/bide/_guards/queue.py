@@ -19,7 +19,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
 
-from .._runtime import Clock, Parker, current_clock, loop_thread, monotonic, running_loop
+from .._runtime import EPSILON, Clock, Parker, current_clock, loop_thread, monotonic, running_loop
 from .._runtime.context import PRIORITIES
 from .crowd import Crowd
 from .machine import Machine
@@ -135,11 +135,21 @@ class Queue:
         lane.remove(victim)
         return True
 
-    def count_crowd(self, now: float) -> None:
+    def defers(self, now: float, waited: float) -> float:
+        """For how long a waiter whom a crowd has left behind should leave its turn unused.
+
+        Where clients share a quota, it would take the place of another's call that is still wanted.
+        """
+        rest = 0.0 if self.crowd is None else self.crowd.passes_for(now, waited)
+        return min(rest, self.machine.contested_for(now)) if rest > EPSILON else 0.0
+
+    def count_crowd(self, now: float, *, is_new: bool = False) -> None:
         """Hear that somebody is about to join."""
         if (crowd := self.crowd) is not None:
             if not self.waiting:
                 crowd.begin(now - self.machine.stalled_for(now))
+            if is_new:
+                crowd.joined(now)
             was_growing = crowd.is_growing
             crowd.count(now, self.waiting + self.machine.in_flight, self.machine.first_attempts)
             if crowd.is_growing and not was_growing:

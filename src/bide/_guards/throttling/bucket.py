@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # A refusal uses this share of an unset `attempts` while other calls' retries get through.
 _UNLUCKY = 0.25
+# The seconds after a refusal for which the server is taken to have nothing to spare.
+_CONTESTED = 10.0
 
 
 class AdaptiveBucket(Bucket):
@@ -40,11 +42,11 @@ class AdaptiveBucket(Bucket):
         self.ledger: Ledger | None = None  # once a reply has told of a quota
         self.announced: Quota | None = None  # the quota of the calls that have no route
         self._kept_waiting = False
-        self._succeeded_at = self._retry_succeeded_at = -math.inf
+        self._succeeded_at = self._retry_succeeded_at = self._refused_at = -math.inf
 
     def delay(self, now: float, cost: float) -> float:
         wait = self.learner.held_for(now, has_new_calls=self.first_attempts > 0)
-        self.learner.hold.is_awaited |= self.has_waiters
+        self.learner.hold.is_awaited |= self.first_attempts > 0
         if self.learner.pace.rate != self.rate:
             self._follow_learner(now)
         if self.rate == math.inf or self.learner.hold.since is not None:
@@ -99,6 +101,12 @@ class AdaptiveBucket(Bucket):
                 return left
         return None if self.announced is None else self.announced.refusal(now, caller)
 
+    def contested_for(self, now: float) -> float:
+        left = self._refused_at + _CONTESTED - now
+        # Noise never ends, and a hold needs its probes.
+        is_quota = self.learner.pace.noise.is_on_quota(now) or not self.learner.pace.noise.share
+        return left if left > EPSILON and is_quota and self.learner.hold.since is None else 0.0
+
     def stalled_for(self, now: float) -> float:
         since = self.learner.stalled_since
         if since is not None and self.learner.is_spent():
@@ -144,7 +152,7 @@ class AdaptiveBucket(Bucket):
 
     def _refused(self, now: float, ticket: Ticket, outcome: InnerOutcome) -> None:
         learner, sent, caller = self.learner, ticket[2], outcome.caller
-        self.is_free = False
+        self.is_free, self._refused_at = False, now
         began = now - outcome.elapsed - outcome.spent_before
         weight = _UNLUCKY if self._retry_succeeded_at > began else 1.0
         if sent.spent is None:
