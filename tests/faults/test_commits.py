@@ -157,3 +157,12 @@ async def test_a_timeout_in_an_extra_copys_commit_gives_that_copys_outcome(is_di
     error = await outcome_of(POLICY.replace(hedge=bide.Hedge(1), attempt_timeout=5).call(write))
     assert type(error) is (LookupError if is_disguised else bide.AttemptTimeoutError)
     assert prepare.calls == 2
+
+
+@pytest.mark.parametrize("form, pause", [(async_call, 0), (async_decorator, 1), (async_loop, 1)])
+async def test_an_error_object_that_once_followed_a_commit_is_retried_in_another_call(form, pause):
+    service = Service(OSError())
+    await outcome_of(committing(service)())
+    await anyio.sleep(pause)
+    await outcome_of(form(POLICY, service))
+    assert service.calls == 1 + 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import threading
 import weakref
@@ -248,3 +249,64 @@ async def test_a_sampler_that_raises_costs_no_result_and_no_slot(caplog):
         undo()
     assert policy.bulkhead.statistics().in_use == 0
     assert "raised RuntimeError" in caplog.text
+
+
+async def test_a_context_that_outlives_a_call_does_not_keep_its_arguments():
+    async def connect(body):
+        return contextvars.copy_context()  # as the transport of a pooled connection does
+
+    body = Service()
+    alive = weakref.ref(body)
+    context = await TIMED.call(TIMED(connect), body)
+    del body
+    gc.collect()
+    assert alive() is None
+    assert context.run(bide.time_left) is None
+
+
+@pytest.mark.parametrize("stops_at", [1, 60])
+async def test_a_plain_with_waits_for_its_breaker_until_stop(stops_at):
+    stop, service = anyio.Event(), Service(OSError, "ok")
+    breaker = bide.CircuitBreaker(consecutive=1, open_for=5)
+
+    async def loop():
+        async for attempt in retrying(on=OSError, breaker=breaker, stop=stop):
+            with attempt:
+                await service()
+
+    with contextlib.suppress(OSError), breaker:
+        await service()
+    async with anyio.create_task_group() as group:
+        group.start_soon(outcome_of, loop())
+        await anyio.sleep(stops_at)
+        stop.set()
+    assert service.calls == (2 if stops_at == 60 else 1)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+async def test_an_inner_policy_in_a_shared_task_is_not_multiplied(is_cached):
+    service = Service(Slow(1, OSError))
+    inner = retrying(on=OSError, attempts=3)(service)
+    outer = retrying(on=OSError, attempts=3, retry_exhausted=False)
+    outcomes, done = [], anyio.Event()
+
+    async def worker():
+        await anyio.sleep(1)
+        outcomes.append(await outcome_of(inner()))
+        done.set()
+
+    async def wait_for_worker():
+        service.waits = getattr(service, "waits", 0) + 1
+        await done.wait()
+        raise outcomes[0]
+
+    async with anyio.create_task_group() as group:
+        if is_cached:
+            shared = bide.cached(on=OSError, stale_for=1)(inner)
+            group.start_soon(outcome_of, outer.call(shared))
+            group.start_soon(outcome_of, outer.call(shared))
+        else:
+            group.start_soon(worker)
+            await outcome_of(outer.call(wait_for_worker))
+            assert service.waits == 1
+    assert service.calls == 3

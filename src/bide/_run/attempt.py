@@ -20,6 +20,7 @@ from .._runtime import (
 )
 from .._runtime.context import limits
 from .._runtime.frames import EXIT_STACKS, GENERATOR, block_yields
+from .._runtime.stopping import Stopped, unless_stopped
 from .._telemetry import report
 from . import commits
 from .call import Call
@@ -295,9 +296,10 @@ async def _wait_for_breaker(inner: Try) -> None:
     call = inner.call
     try:
         await call.runtime.checkpoint()
-        with contextlib.suppress(RejectedError, OutOfTime):  # entering will raise it
-            if inner.admission is not None and call.plan.stop is None:
-                await inner.admission.check()
+        with contextlib.suppress(RejectedError, OutOfTime, Stopped):  # entering will raise it
+            if inner.admission is not None:
+                check, stop = inner.admission.check, call.plan.stop
+                await (check() if stop is None else unless_stopped(stop, call.runtime, check))
                 inner.is_checked = True
     except BaseException:
         call.refund()

@@ -15,7 +15,6 @@ from .._errors import NO_RETRY, RejectedError, leave_note, notes_on, related
 from .._guards.protocol import TIMER_ERROR
 from .._runtime import Clock, current_clock
 from .._runtime.lock import LOCK
-from .exhaustion import first_running
 
 if TYPE_CHECKING:
     from .trial import Try
@@ -47,7 +46,7 @@ def _outwards(inner: "Try | None") -> Iterator["Try"]:
     """`inner`, and the tries around it that still run."""
     while inner is not None:
         yield inner
-        inner = first_running(inner.outer)
+        inner = inner.outer
 
 
 def begin(inner: "Try") -> None:
@@ -70,7 +69,7 @@ def note_failure(inner: "Try", error: BaseException) -> None:
     """Let outer policies know that `error` came after a point of no return."""
     clock = current_clock()
     leave_note(error, NO_RETRY, origin=_Moment(clock, clock(), threading.get_ident()))
-    for outer in _outwards(first_running(inner.outer)):
+    for outer in _outwards(inner.outer):
         commits = outer.commits = outer.commits or Commits()
         commits.has_failed = True
         commits.was_cut_short |= outer.time_left() <= TIMER_ERROR

@@ -7,9 +7,13 @@ left. This also holds the try that is running, which is how inner and outer are 
 import itertools
 import threading
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import GAVE_UP, find_notes
+
+# A try, or None once it has ended, and the link of the try around it. The context does not hold the
+# try itself: a task or a pooled connection may keep a copy for ever, and with it the arguments.
+Link: TypeAlias = list[Any]
 
 running: ContextVar[Any] = ContextVar("bide.attempt", default=None)
 serials = itertools.count(1)
@@ -20,16 +24,21 @@ def innermost_try() -> Any:
     return first_running(running.get())
 
 
-def forget_ended(inner: Any) -> None:
-    """Unlink the tries that have ended, or tasks that each start the next would keep them all."""
-    while inner is not None:
-        inner.outer = inner = first_running(inner.outer)
+def first_running(link: Link | None) -> Any:
+    while link is not None:
+        if (found := link[0]) is not None:
+            return found
+        link = link[1]
+    return None
 
 
-def first_running(found: Any) -> Any:
-    while found is not None and not found.is_running:  # a task may outlive the try that started it
-        found = found.outer
-    return found
+def forget_ended(link: Link) -> None:
+    """Unlink the tries that have ended, or tasks that each start the next would build a chain."""
+    while (outer := link[1]) is not None:
+        if outer[0] is None:
+            link[1] = outer[1]
+        else:
+            link = outer
 
 
 class Origin(NamedTuple):

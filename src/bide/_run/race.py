@@ -5,6 +5,7 @@ task and tickets of its own, inside the timeout that they share. To the attempt 
 call: afterwards it holds the tickets of the copy whose outcome it gets.
 """
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 class Race:
     _group: "TaskGroup"
     _call_off: Callable[[], object]  # the timer of the next copy
+    _was_cancelled = False  # the first copy, by asyncio
 
     def __init__(self, first: Try, hedger: Hedger, work: Callable[[], Awaitable[Any]]) -> None:
         self._first, self._call, self._hedger, self._work = first, first.call, hedger, work
@@ -86,6 +88,12 @@ class Race:
                 raise
             if not self._runtime.is_cancelled():  # a scope's would come again
                 raise escaped from self._error
+        # The group swallows any cancellation that arose from a scope's, even `Task.cancel()`.
+        if self._was_cancelled and (
+            self._runtime.has_cancel_request(self._host, first.baseline)
+            or (self._error is None and not self._finishers)
+        ):
+            raise asyncio.CancelledError
         if self._error is not None:
             if self._error_stands or not self._finishers:
                 if isinstance(self._error, SupersededError):  # so the other copy was cancelled
@@ -133,10 +141,11 @@ class Race:
                 if self._running:
                     return
             self._error_stands = not self._finishers
-        except BaseException as error:
-            # grpc.aio raises a new CancelledError in place of the scope's. The checkpoint raises
-            # one that the scope knows, but `Task.cancel()` would not come again.
-            if self._runtime.is_foreign_cancellation(error) and scope.cancel_called:
+        except asyncio.CancelledError:
+            # grpc.aio raises a new one in place of the scope's. The checkpoint raises one that the
+            # scope knows.
+            self._was_cancelled = True
+            if scope.cancel_called:
                 await self._runtime.checkpoint()
             raise
         self._stop()

@@ -1,11 +1,13 @@
 """A try's time limit: the scope that enforces it, and the deadline for the code inside."""
 
 import math
+import threading
 from typing import TYPE_CHECKING, Any, cast
 
 from .._errors import TotalTimeoutError
 from .._guards.protocol import TIMER_ERROR
 from .._runtime import AsyncRuntime, current_clock, running_loop
+from .._runtime.clock import is_frozen, monotonic
 from .._runtime.context import Limit
 from .call import Call, TimeLimit
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 class Timer:
     _limit: Limit | None = None
     _scope: "CancelScope | None" = None
+    _alarm: threading.Timer | None = None
     _followed: tuple[Limit, ...] = ()
 
     def __init__(self, call: Call) -> None:
@@ -29,10 +32,25 @@ class Timer:
             seconds = own if call.ambient is None else self.time_left()
             self._scope = cast(AsyncRuntime, call.runtime).cancel_after(seconds)
             self._scope.__enter__()
+            if is_frozen():
+                self._set_alarm(self._scope, seconds)
             if call.ambient is not None:
                 self._loop, self._followed = call.runtime.loop(), tuple(call.ambient.in_force())
                 for limit in self._followed:
                     limit.on_end.add(self._extend)
+
+    def _set_alarm(self, scope: "CancelScope", seconds: float) -> None:
+        """Time the scope on a thread, as the loop cannot."""
+
+        def ring() -> None:
+            if self._alarm is not None and self.time_left() <= TIMER_ERROR:
+                scope.cancel()
+
+        if self._clock is monotonic and seconds < threading.TIMEOUT_MAX:
+            runtime = cast(AsyncRuntime, self._call.runtime)
+            self._alarm = threading.Timer(seconds, runtime.call_soon, (runtime.loop(), ring))
+            self._alarm.daemon = True
+            self._alarm.start()
 
     def _extend(self) -> None:
         """A deadline has ended with its block, and this task goes on."""
@@ -53,6 +71,9 @@ class Timer:
     def _lift(self) -> None:
         if self._limit is not None:
             self._limit.end()
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
         for limit in self._followed:
             limit.on_end.discard(self._extend)
 

@@ -19,14 +19,13 @@ from .._timing.scheduler import Reason
 from .admission import NO_GUARDS, Admission
 from .call import Call
 from .commits import Commits, note_failure, precedes
-from .exhaustion import forget_ended, innermost_try, running, serials
+from .exhaustion import Link, first_running, forget_ended, running, serials
 from .timer import Timer
 
 
 class Try:
     # Few tries need these, so they stay the class's until they are set.
     outcome: InnerOutcome | None = None  # once its guards have heard of its failure
-    outer: "Try | None" = None
     commits: Commits | None = None
     view: Any = None  # the loop's `Attempt`, while it runs
     lease: Any = None  # the pool's ticket, which names the target
@@ -34,7 +33,7 @@ class Try:
     serial = 0  # negative if the code inside cannot see this try
     began = 0.0  # set only if it has guards
     baseline: Any = None
-    is_running = False
+    _link: Link | None = None
     is_traced = True
     is_checked = False  # whether it has just waited for its breaker
 
@@ -45,11 +44,20 @@ class Try:
         self._token: Token[Any] | None = None
         self._span_ends: list[report.SpanEnd] = []
 
+    @property
+    def is_running(self) -> bool:
+        return self._token is not None
+
+    @property
+    def outer(self) -> "Try | None":
+        """The innermost try around this one that still runs."""
+        return self._link and first_running(self._link[1])  # type: ignore[return-value]
+
     def time_left(self) -> float:
         if self.timer is not None:
             return self.timer.time_left()
-        if self.copy and self.outer is not None:  # the first copy, whose timer they share
-            return self.outer.time_left()
+        if self.copy and (first := self.outer) is not None:  # whose timer the copies share
+            return first.time_left()
         return min(self.call.plan.attempt_timeout, self.call.seconds_left())
 
     # Passing the guards.
@@ -130,13 +138,12 @@ class Try:
     def start(self, is_scoped: bool = True) -> None:
         """Just before the user's code. Unless `is_scoped`, it gets no timer and no context."""
         call = self.call
-        self.is_running = True
         self.baseline = call.runtime.baseline()
         if is_scoped:
-            if running.get() is not None:
-                self.outer = innermost_try()
-                forget_ended(self)
-            self._token = running.set(self)
+            self._link = link = [self, outer := running.get()]
+            if outer is not None:
+                forget_ended(link)
+            self._token = running.set(link)
             if report.tracers and self.is_traced:
                 self._span_ends = report.begin_spans(call.name, self.number, self.copy)
         if call.is_plain:
@@ -156,9 +163,9 @@ class Try:
 
     def stop(self, error: BaseException | None = None) -> None:
         """Undo `start`. On an error, the timer must have been stopped."""
-        self.is_running, self.view = False, None
+        self.view = None
         if (token := self._token) is not None:
-            self._token = None
+            self._token = self._link[0] = None  # type: ignore[index]
             try:  # noqa: SIM105
                 running.reset(token)
             except ValueError:  # the block ended in another task, and is skipped in its own
@@ -231,7 +238,7 @@ class Try:
         """Return True to retry, or False to let `raised` go on. May raise another in its place."""
         call = self.call
         error: BaseException | None = raised
-        timeout, is_scoped = None, self._token is not None
+        timeout, is_scoped = None, self.is_running
         try:
             try:
                 if (timer := self.timer) is not None:

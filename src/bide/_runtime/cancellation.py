@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from .._errors import related
-from .clock import EPSILON, Clock, library, trio
+from .clock import EPSILON, Clock, current_clock, is_frozen, library, trio
 from .parking import Abandoned, AsyncioParker, Parker, ThreadParker, TrioParker, is_abandoned, park
 from .taskgroups import withdraw_stale_requests
 
@@ -161,9 +161,6 @@ class AsyncRuntime(Runtime):
         streak.last_task, streak.entries_left = None, _ENTRIES_PER_RUN
         await (self._backend or self._find_backend()).checkpoint()
 
-    def is_foreign_cancellation(self, error: BaseException) -> bool:
-        return isinstance(error, asyncio.CancelledError) and not error.args
-
     def scope_time(self) -> float:
         """The time on the clock that cancel scopes go by."""
         return (self._backend or self._find_backend()).current_time()
@@ -191,11 +188,12 @@ class AsyncRuntime(Runtime):
 
     def start_later(self, group: "TaskGroup", seconds: float, work: Work) -> Callable[[], object]:
         """Start `work` in `group` after `seconds`. Return a function that calls that off."""
-        scope = anyio.CancelScope()
+        scope, clock = anyio.CancelScope(), current_clock()
+        due = clock() + seconds
 
         async def wait_then_work() -> None:
             with scope:
-                await anyio.sleep(seconds)
+                await self.sleep_until(clock, due)
             if not scope.cancel_called:
                 await work()
 
@@ -245,6 +243,8 @@ class _Asyncio(AsyncRuntime):
         async def start() -> None:  # anyio finds its backend only in a task
             group.start_soon(work)
 
+        if is_frozen():
+            return super().start_later(group, seconds, work)
         # A timer costs a fraction of a task, and most are called off.
         loop = asyncio.get_running_loop()
         pending: list[asyncio.Handle | asyncio.Task[None]] = []

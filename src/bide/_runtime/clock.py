@@ -30,6 +30,11 @@ class real_time:
     read = time.monotonic
 
 
+def is_frozen() -> bool:
+    """Whether a test has replaced the loops' clock, as freezegun does, so that no timer fires."""
+    return time.monotonic is not real_time.read
+
+
 def trio() -> Any:
     """The trio module, which is loaded wherever this is called."""
     return sys.modules["trio"]

@@ -32,7 +32,9 @@ def _escaped(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _log_sparingly(level: int, name: str | None, message: str, **fields: object) -> None:
+def _log_sparingly(
+    level: int, name: str | None, message: str, lines: int = _LINES, /, **fields: object
+) -> None:
     """For what every call may have to say in an outage."""
     if not logger.isEnabledFor(level):
         return
@@ -42,16 +44,16 @@ def _log_sparingly(level: int, name: str | None, message: str, **fields: object)
         now, left_out = clock(), 0
         began, count = _periods.pop(kind, (-math.inf, 0))
         if not 0 <= now - began < _PERIOD:
-            began, count, left_out = now, 0, count - _LINES
+            began, count, left_out = now, 0, count - lines
         if len(_periods) >= _MOST_KINDS:
             del _periods[next(iter(_periods))]
         _periods[kind] = began, count + 1
     if left_out > 0:
         message += " (%(left_out)d similar lines were left out)"
         fields["left_out"] = left_out
-    elif count == _LINES - 1:
+    elif count == lines - 1:
         message += " (similar lines will be left out for a while)"
-    log(level if count < _LINES else DEBUG, name, message, **fields)
+    log(level if count < lines else DEBUG, name, message, **fields)
 
 
 def _log_failure(name: str | None, message: str, error: Exception, **fields: object) -> None:
@@ -63,8 +65,12 @@ def _log_failure(name: str | None, message: str, error: Exception, **fields: obj
 
 
 def log_event(event: events.Event) -> None:
-    """Rejections and waits come in floods, and are left to metrics."""
+    """Waits come in floods, and are left to metrics."""
     match event:
+        case events.Rejected(name, guard):
+            if guard != "breaker":  # which has said that it opened
+                who = "guard" if guard == "custom" else guard
+                _log_sparingly(WARNING, name, f"the {who} refused a call", 1, guard=guard)
         case events.RetryScheduled(name, attempt, delay, cause, error):
             message = "attempt %(attempt)d failed with {}; retrying in %(delay).3g s"
             _log_failure(name, message, error, attempt=attempt, delay=delay, cause=cause)
@@ -78,16 +84,20 @@ def log_event(event: events.Event) -> None:
             log(DEBUG, name, message, step=step, delay=delay)
         case events.BreakerStateChanged(name, _, "open", None):
             log(WARNING, name, "circuit forced %(state)s", state="open")
-        case events.BreakerStateChanged(name, _, "open", delay, why):
+        case events.BreakerStateChanged(name, old_state, "open", delay, why):
             message = "circuit %(state)s for %(delay).3g s"
             if why not in (None, "failures"):
                 message += " (%(reason)s)"
-            _log_sparingly(WARNING, name, message, state="open", delay=delay, reason=why)
+            if old_state == "half_open":  # a failed probe: the outage has been logged
+                log(DEBUG, name, message, state="open", delay=delay, reason=why)
+            else:
+                _log_sparingly(WARNING, name, message, state="open", delay=delay, reason=why)
         case events.BreakerStateChanged(name, _, state):
             log(INFO if state == "closed" else DEBUG, name, "circuit %(state)s", state=str(state))
         case events.LimitChanged(name, guard, old, new):
             unit = "a second" if guard == "limiter" else "at a time"
-            amount = "any number of calls" if new == math.inf else f"%(limit).3g calls {unit}"
+            calls = "call" if f"{new:.3g}" == "1" else "calls"
+            amount = "any number of calls" if new == math.inf else f"%(limit).3g {calls} {unit}"
             # A limit that is being learned changes all the time.
             level = INFO if math.inf in (old, new) else DEBUG
             _log_sparingly(level, name, f"the {guard} admits {amount}", limit=new)

@@ -72,7 +72,7 @@ def status_of(source: object) -> int | None:
 
 
 def code_of(error: object) -> str | None:
-    """The gRPC code, SQLSTATE or HTTP status of `error`. It is never free text."""
+    """The gRPC code, SQLSTATE, SQLite code or HTTP status of `error`. It is never free text."""
     if is_bare(error):
         return None
     for link in chain(error):
@@ -84,6 +84,9 @@ def code_of(error: object) -> str | None:
         state = getattr(link, "sqlstate", None) or getattr(link, "pgcode", None)
         if isinstance(state, str) and re.fullmatch("[0-9A-Z]{5}", state):
             return state
+        name = getattr(link, "sqlite_errorname", None)
+        if isinstance(name, str) and re.fullmatch("SQLITE_[A-Z_]+", name):
+            return name
     return None
 
 
