@@ -33,7 +33,6 @@ class Try:
     serial = 0  # negative if the code inside cannot see this try
     began = 0.0  # set only if it has guards
     baseline: Any = None
-    _link: Link | None = None
     is_traced = True
     is_checked = False  # whether it has just waited for its breaker
 
@@ -42,6 +41,7 @@ class Try:
         self.admission = None if call.lineup is None else Admission(call.lineup, call, tickets)
         self.timer: Timer | None = None
         self._token: Token[Any] | None = None
+        self._link: Link | None = None
         self._span_ends: list[report.SpanEnd] = []
 
     @property
@@ -140,7 +140,11 @@ class Try:
         call = self.call
         self.baseline = call.runtime.baseline()
         if is_scoped:
-            self._link = link = [self, outer := running.get()]
+            outer = running.get()
+            if (link := self._link) is None:
+                self._link = link = [self, outer]
+            else:  # a stream starts again for each item, and its source has kept the context
+                link[:] = self, outer
             if outer is not None:
                 forget_ended(link)
             self._token = running.set(link)
