@@ -42,7 +42,7 @@ G = TypeVar("G", bound=InnerGuard, covariant=True)
 async def report_rejection(caller: InnerCaller, guard: InnerGuard, error: RejectedError) -> None:
     """A checkpoint comes first, so that a loop that catches rejections can be cancelled."""
     await caller.runtime.checkpoint()
-    if report.listeners:
+    if report.listeners or (guard.kind != "breaker" and report.is_heard()):  # it logs its opening
         report.emit(events.Rejected(error.name, guard.kind, error.retry_after))
 
 
