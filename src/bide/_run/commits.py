@@ -75,14 +75,14 @@ def note_failure(inner: "Try", error: BaseException) -> None:
         commits.was_cut_short |= outer.time_left() <= TIMER_ERROR
 
 
-def precedes(outer: "Try", error: BaseException, *, is_scoped: bool) -> bool:
+def precedes(outer: "Try", error: BaseException, is_scoped: bool) -> bool:
     """Whether `error` follows a point of no return that a policy inside `outer` passed."""
     if (commits := outer.commits) is not None:
         with LOCK:
             if commits.was_cut_short or any(each.is_running for each in commits.tries):
                 return True
     for link in related(error):
-        if not (notes := notes_on(link, NO_RETRY)):
+        if not (link.__dict__ and (notes := notes_on(link, NO_RETRY))):
             continue
         # The note may be an earlier call's: on an error that is raised again, or is being handled.
         left: _Moment | None = getattr(notes[0], "origin", None)

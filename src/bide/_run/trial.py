@@ -42,7 +42,7 @@ class Try:
         self.timer: Timer | None = None
         self._token: Token[Any] | None = None
         self._link: Link | None = None
-        self._span_ends: list[report.SpanEnd] = []
+        self._span_ends: list[report.SpanEnd] | None = None
 
     @property
     def is_running(self) -> bool:
@@ -242,7 +242,7 @@ class Try:
         """Return True to retry, or False to let `raised` go on. May raise another in its place."""
         call = self.call
         error: BaseException | None = raised
-        timeout, is_scoped = None, self.is_running
+        timeout, is_scoped = None, self._token is not None
         try:
             try:
                 if (timer := self.timer) is not None:
@@ -253,7 +253,7 @@ class Try:
             finally:
                 self.stop(timeout or raised)
             call.result = None
-            call.is_final = call.is_final or precedes(self, raised, is_scoped=is_scoped)
+            call.is_final = call.is_final or precedes(self, raised, is_scoped)
             if timeout is not None:
                 error = await self._time_out(timeout, cast("Exception | None", error))
             elif isinstance(error, Exception) and not call.runtime.is_interrupted(
