@@ -216,9 +216,9 @@ class _Wait:
         delay, timeout = lane.look(now) if lane.head() is waiter else (math.inf, math.inf)
         blocker, time_left = gates[lane.blocker], caller.time_left()
         if not delay:
-            if rest := max([gate.queue.defers(now, now - self._began) for gate in gates]):
-                if rest < min(time_left, self._allowance(gates, now - self._began)):
-                    return rest, rest
+            rest = max([gate.queue.defers(now, now - self._began) for gate in gates])
+            if rest and rest < min(time_left, self._allowance(gates, now - self._began)):
+                return rest, rest
             if time_left < math.inf:
                 self._refuse_if_too_late(now, time_left)
             return 0.0, 0.0
