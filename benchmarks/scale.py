@@ -286,11 +286,16 @@ def import_time(repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
-    quick = parser.parse_args().quick
+    parser.add_argument("--crowds", action="store_true", help="measure the crowds instead")
+    options = parser.parse_args()
+    quick = options.quick
     logging.disable()
     sizes = (10, 100) if quick else (1000, 100_000)
+    if options.crowds or quick:
+        crowds(sizes)
+    if options.crowds:
+        return
     queues(sizes)
-    crowds(sizes)
     pacing(0.3 if quick else 3)
     calls, keys = (1000, 1000) if quick else (200_000, 1_000_000)
     rows = [

@@ -109,7 +109,12 @@ class Pace:
         tolerated = noise.share or _SEARCH_TOLERANCE * is_searching
         evidence, share, length = find_cluster(calls, tolerated)
         # The faster the calls, the more clusters chance makes between one climb and the next.
-        needed = max(4, math.log(_CLIMB_TIME * sending / cost or 1)) + 2 * (noise.share > 0.1)
+        needed = max(4, math.log(_CLIMB_TIME * sending / cost or 1))
+        if noise.share and not noise.is_on_quota(now):
+            # With no sign of a quota, a cut is likely to be a mistake: it is rare, and soon undone.
+            needed, hint = needed + 3, 0.0
+        elif noise.share > 0.1:
+            needed += 2
         if not is_expected and evidence + is_searching < needed:
             return
 
