@@ -136,7 +136,7 @@ class Door:
             if delay > EPSILON:
                 await park(parker, self._clock, timeout, certain=delay < math.inf)
                 continue
-            self._refuse_if_too_late()
+            self._refuse_if_too_late(place)
             if (slot := self._take_slot(now)) is not None:
                 self._report_wait(slot, now - place.since)
                 return slot
@@ -166,10 +166,13 @@ class Door:
             raise OutOfTime
         return min(left, time_left)
 
-    def _refuse_if_too_late(self) -> None:
-        """A request that will not finish in its time would only take another's turn."""
-        if (gate := self._gate) is not None:
-            is_contended = self.line.waiting > max(1, self._free())
-            need = gate.durations.most if is_contended else gate.durations.least
-            if self._caller.time_left() <= need:
-                raise gate.rejection(math.inf)
+    def _refuse_if_too_late(self, place: Place) -> None:
+        """A request that may not finish in its time gives way to a newer one of its priority.
+
+        Routes differ, so this is a guess, and no critical request is refused on it.
+        """
+        lane, caller = place.lane, self._caller
+        if self._gate is None or lane.is_overloaded or len(lane.places) <= self._free():
+            return
+        if caller.time_left() <= self._gate.durations.most and caller.priority != "critical":
+            raise self.bulkhead.rejection(math.inf)
