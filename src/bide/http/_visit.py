@@ -84,7 +84,7 @@ class Visit(Request):
             if not isinstance(error, _REFUSALS):
                 raise
             retry_after = getattr(error, "retry_after", None)
-            if report.listeners and isinstance(error, RejectedError):
+            if report.is_heard() and isinstance(error, RejectedError):
                 kind: GuardKind = "limiter" if status == 429 else "bulkhead"
                 report.emit(events.Rejected(error.name, kind, retry_after))
         # Also if the client has left: middleware further out expects a response.
