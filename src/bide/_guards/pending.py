@@ -7,10 +7,10 @@ from .protocol import Pending
 
 def both(first: Pending, second: Pending) -> Pending:
     """`second` runs even if `first` raises or is cancelled."""
-    return _in_turn(first, second) if first and second else first or second
+    return in_turn(first, second) if first and second else first or second
 
 
-async def _in_turn(first: Awaitable[None], second: Awaitable[None]) -> None:
+async def in_turn(first: Awaitable[None], second: Awaitable[None]) -> None:
     try:
         await first
     finally:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from .. import events
 from .._errors import GuardKind, OutOfTime, RejectedError, TotalTimeoutError
+from .._guards.pending import in_turn
 from .._guards.protocol import (
     NEUTRAL,
     NO_OUTCOME,
@@ -80,7 +81,7 @@ class Visit(Request):
             return True
         except BaseException as error:
             if self.slot is not None or quota is not None:
-                await _both(_release(self.slot, UNUSED), _release(quota, UNUSED))
+                await in_turn(_release(self.slot, UNUSED), _release(quota, UNUSED))
             if not isinstance(error, _REFUSALS):
                 raise
             retry_after = getattr(error, "retry_after", None)
@@ -140,11 +141,11 @@ class Visit(Request):
             await pending
 
     async def finish(self) -> None:
-        await _both(_release(self.slot, SUCCESS), _release(self.quota, SUCCESS))
+        await in_turn(_release(self.slot, SUCCESS), _release(self.quota, SUCCESS))
 
     async def fail(self, error: BaseException) -> bool:
         """Exit the guards, and return whether the client could be given an answer to `error`."""
-        await _both(_fail(self.slot, error), _fail(self.quota, error))
+        await in_turn(_fail(self.slot, error), _fail(self.quota, error))
         if self._head is not None or (answer := _answer_to(error)) is None:
             return False
         await refuse(self._forward, *answer)
@@ -158,13 +159,6 @@ class Visit(Request):
 def _enter(admission: Admission, inbox: Inbox) -> Awaitable[None]:
     may_queue = any(each.max_wait and each.max_waiters for each in admission.lineup.guards)
     return inbox.watch(admission.enter) if may_queue else admission.enter()
-
-
-async def _both(first: Awaitable[None], second: Awaitable[None]) -> None:
-    try:
-        await first
-    finally:
-        await second
 
 
 async def _release(admission: Admission | None, verdict: Verdict) -> None:
