@@ -52,8 +52,8 @@ async def main():
         backoff=bide.Exponential(0.1, 0.8, jitter=0.1),
         attempt_timeout=1,
         total_timeout=6,
-        # max_wait makes the call wait for recovery; by default an open breaker fails it at once.
-        breaker=bide.CircuitBreaker("shout", consecutive=4, open_for=1, max_wait=None),
+        # One caller is little evidence of an outage, so this breaker is told when to open.
+        breaker=bide.CircuitBreaker("shout", consecutive=4, open_for=1),
         limiter=bide.TokenBucket(10),
     )
     unsubscribe = bide.subscribe(functools.partial(narrate, say))

@@ -145,7 +145,7 @@ class LimitChanged(Event):
 class LimiterPaused(Event):
     """An adaptive limiter holds its callers, for `seconds` if it knows how long.
 
-    `reason` is `"spent"` after a run of refusals, or `"quota"` if the headers say that none is left.
+    `reason` is `"spent"` after a run of refusals, or `"quota"` if the headers say so.
     """
 
     reason: Literal["spent", "quota"]

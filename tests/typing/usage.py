@@ -1,8 +1,11 @@
 """Checked by mypy and pyright, never run. An unneeded `type: ignore` is an error in both."""
 
-from collections.abc import Awaitable
+import threading
+from collections.abc import AsyncIterator, Awaitable
 from datetime import timedelta
 from typing import TypeVar, assert_type, overload
+
+import anyio
 
 import bide
 import bide.testing
@@ -135,3 +138,32 @@ def events_narrow(event: bide.events.Event) -> None:
             assert_type(delay, float)
         case _:
             pass
+
+
+async def square(number: int) -> float:
+    return float(number * number)
+
+
+async def feed() -> AsyncIterator[bytes]:
+    yield b""
+
+
+async def batches_streams_and_reads() -> None:
+    policy = bide.policy(on=OSError, pool=bide.Pool(["a", "b"], ["c"]), attempts=3)
+    assert_type(await policy(square)(2), float)
+    with bide.deadline(2), bide.priority("critical"):
+        assert_type(bide.time_left(), float | None)
+        assert_type(bide.current_attempt().number, int)
+    async with bide.map(square, [1, 2]) as results:
+        async for result in results:
+            assert_type(result.item, int)
+            assert_type(result.value, float)
+    with bide.map(str.upper, ["a"]) as blocking_results:
+        for blocking_result in blocking_results:
+            assert_type(blocking_result.value, str)
+    async with policy.stream(feed) as chunks:
+        async for chunk in chunks:
+            assert_type(chunk, bytes)
+    assert_type(await bide.cached(on=OSError, stale_for=60)(square)(2), float)
+    bide.retrying(on=OSError, stop=threading.Event())
+    bide.retrying(on=OSError, stop=anyio.Event(), limiter=[bide.TokenBucket(1).take(1)])

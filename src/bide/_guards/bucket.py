@@ -39,7 +39,7 @@ class Bucket(Pacer):
         self._overflow = 0.0  # what the latest pause earns and may not keep
 
     def try_debit(self, now: float, cost: float) -> Ticket | None:
-        """Every call passes here, so it refills and debits in one. An infinite cost only refills."""
+        """Refill and debit in one, as every call passes here. An infinite cost only refills."""
         elapsed = now - self.filled_at
         tokens, burst = self.tokens, self.burst
         if elapsed > 0:
