@@ -316,6 +316,7 @@ async def test_distant_server_is_no_outage_by_default(fleet, server, monkeypatch
         monkeypatch.setattr(client, "execute_command", slowly)
         bucket = bide.redis.TokenBucket(client, fleet.key, 1, HOUR)
         assert [await bucket.try_acquire() for _ in range(2)] == [False, False]
+        await until_idle(bucket)  # or a round trip in the background would connect again
     assert not caplog.records
 
 

@@ -219,7 +219,7 @@ class InnerGuard:
     reads_result = False
     # Whether `exit` reads its ticket. If not, a `with` block need not keep it, and passes None.
     reads_ticket = True
-    # If set, the ticket that anyone may take without asking.
+    # If set, a `period.Pass`: a ticket that anyone may take without asking while it has some spare.
     free_ticket: Ticket | None = None
     # The errors that it was told to react to.
     on: Matcher | None = None
