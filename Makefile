@@ -62,6 +62,7 @@ test-minimum: $(UV)
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(BENCH_ARGS); done
+	$(BIN)/python -m benchmarks.scale --crowds $(BENCH_ARGS)
 
 docs: $(VENV)/.docs
 	$(BIN)/zensical build --clean --strict

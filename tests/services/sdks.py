@@ -1,11 +1,13 @@
 """One call through each real SDK to a loopback URL, with the SDK's own retries on or off."""
 
+import atexit
 import contextlib
 import functools
 import json
 import os
 import ssl
 import struct
+import urllib.error
 import urllib.request
 import zlib
 
@@ -148,5 +150,9 @@ def google(url, own_retries):
 
 
 def urlopen(url, own_retries):
-    with urllib.request.urlopen(url, timeout=20, context=_no_authorities()) as response:
-        response.read()
+    try:
+        with urllib.request.urlopen(url, timeout=20, context=_no_authorities()) as response:
+            response.read()
+    except urllib.error.HTTPError as error:
+        atexit.register(error.close)  # it is an open response, which Python 3.14 warns about
+        raise
