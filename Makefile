@@ -11,7 +11,7 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 BENCHMARKS := overhead scale metrics soak storms header_quotas pool patterns shedding services \
   databases http_overhead http_quota http_download redis_fleet redis_crowds
-# The tests that need no extra.
+# The tests that need no compiled client.
 CORE_TESTS := tests/core tests/overload tests/faults tests/cancellation tests/properties \
   tests/threads tests/patterns tests/pool
 CORE_SOURCE := --omit='*/http/*,*/redis/*,*/grpc/*,*/sql.py,*/otel.py,*/prometheus.py,*/metrics.py,*/census.py'
