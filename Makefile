@@ -31,7 +31,8 @@ lint: $(VENV)/.dev
 
 coverage: $(VENV)/.dev
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -q -n 2 $(CORE_TESTS) tests/telemetry tests/testing tests/http
+	$(BIN)/coverage run -m pytest -q -n 2 $(CORE_TESTS) tests/telemetry tests/testing tests/http \
+	  tests/services/test_hints.py tests/services/test_sdks.py
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --skip-covered --show-missing --precision=1 --fail-under=98 $(CORE_SOURCE)
 

@@ -330,3 +330,28 @@ async def test_a_slot_outlasts_the_call_only_if_an_adapter_keeps_it(run, keeps):
 async def test_an_async_exit_without_an_entry_is_an_error():
     with pytest.raises(RuntimeError, match="exited more often"):
         await bide.CircuitBreaker().__aexit__(None, None, None)
+
+
+class _Interrupting(InnerGuard):
+    kind = "limiter"
+
+    def __init__(self, step):
+        super().__init__(None, None)
+        self.step = step
+
+    def try_enter(self, caller):
+        if self.step == "enter":
+            raise Interrupt
+        return "ticket"
+
+    def exit(self, ticket, verdict, outcome):
+        raise Interrupt
+
+
+@every_form
+@pytest.mark.parametrize(("step", "outcome"), [("enter", "ok"), ("exit", "ok"), ("exit", OSError)])
+async def test_an_interrupt_in_one_guard_frees_the_others(form, step, outcome):
+    bulkhead, limiter = bide.Bulkhead(1), Shell(_Interrupting(step), is_listed=False)
+    with pytest.raises(Interrupt):
+        await form(retrying(on=(), bulkhead=bulkhead, limiter=limiter), Service(outcome))
+    assert bulkhead.statistics().in_use == 0
