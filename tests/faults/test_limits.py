@@ -160,7 +160,7 @@ async def test_a_hint_that_the_policy_accepts_makes_every_caller_wait(form, make
 async def test_a_refusal_after_a_long_hint_gives_the_true_time(form, make):
     policy = retrying(on=Throttled, limiter=make())
     # The adaptive limiter believes a run of refusals, and not a lone one.
-    for _ in range(4 if isinstance(policy.limiter, bide.AdaptiveTokenBucket) else 1):
+    for _ in range(14 if isinstance(policy.limiter, bide.AdaptiveTokenBucket) else 1):
         assert type(await outcome_of(form(policy, Service(Throttled(1800))))) is Throttled
     refusal = await outcome_of(form(policy, Service()))
     assert type(refusal) is bide.RateLimitedError

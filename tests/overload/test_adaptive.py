@@ -139,7 +139,7 @@ async def test_it_learns_in_the_units_that_calls_settle_at():
 
     lost, took = await batch(bide.retrying(on=Throttled, attempts=20), weighted, 300)
     assert (lost, took) == ([], pytest.approx(15, rel=0.25))
-    assert 20 * 500 / 2 < limiter.rate < 20 * 500 * 2
+    assert 20 * 500 / 2 < limiter.rate < 20 * 500 * 2.5
 
 
 async def test_calls_that_were_in_flight_together_are_one_episode():

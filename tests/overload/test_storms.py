@@ -10,7 +10,7 @@ SAMPLE = [
     *("blip.1", "batch.30", "hung.30", "chain.100"),
     *("queue.1.5x", "shed.1.5x"),
     "healthy.spell",
-    *("quota.sliding", "quota.3perminute.hint", "concurrency.fast"),
+    *("quota.sliding", "quota.3perminute.hint", "concurrency.fast", "concurrency.llm"),
     "noise.llm.5",
     *("deploy.late", "busy.site", "rest.same", "trickle.flaky"),
 ]

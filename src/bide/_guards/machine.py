@@ -67,6 +67,7 @@ class Machine:
 
     # Kept up to date by the queue: whether anybody is waiting, and whether for this machine.
     has_waiters = is_awaited = False
+    waiters = 0
     first_attempts = 0  # among the waiters
     # The calls that are admitted and not yet exited, if it counts them.
     in_flight = 0

@@ -49,7 +49,7 @@ class Queue:
         self.lanes: OrderedDict[object, Lane] = OrderedDict()
         self.line: list[Lane] = []
         self.queued = [0.0] * len(PRIORITIES)  # the cost that the lanes in line need, by rank
-        self.waiting = self.machine.first_attempts = 0
+        self.waiting = self.machine.waiters = self.machine.first_attempts = 0
         self.spans_loops = False  # whether a waiter may have another loop's ahead of it
         self.machine.has_waiters = self.machine.is_awaited = False
         self._swept_at = -math.inf
@@ -259,7 +259,7 @@ class Lane:
     def _count(self, waiter: "Waiter", sign: int) -> None:
         for index, queue in enumerate(self.queues):
             cost = sign * waiter.costs[index]
-            queue.waiting += sign
+            queue.waiting = queue.machine.waiters = queue.waiting + sign
             queue.machine.first_attempts += sign * waiter.is_first_attempt
             queue.queued[self.rank] += cost * self.in_line[index]
             self.queued[index] += cost

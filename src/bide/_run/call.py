@@ -32,6 +32,7 @@ from .._runtime import AsyncRuntime, Runtime, current_clock, read_clock
 from .._runtime.context import limit_for, limits, situation
 from .._runtime.stopping import Stopped, unless_stopped, watching
 from .._telemetry import report
+from .._timing.backoff import DEFAULT_BACKOFF
 from .._timing.hints import is_spent_credit, read_hint, retry_after
 from .._timing.replies import is_bare
 from .._timing.scheduler import Cause, KnownWait, Reason, Scheduler
@@ -200,6 +201,9 @@ class Call(InnerCaller):
         self._used += weight
         if (scheduler := self._scheduler) is None:
             scheduler = self._scheduler = Scheduler(plan.backoff, plan.most_attempts, self.deadline)
+        is_extra = 0 < weight < 1 and "limiter" in outcome.failed_at
+        if is_extra and plan.backoff is DEFAULT_BACKOFF and self.number % plan.most_attempts == 0:
+            scheduler.rewind()  # or one unlucky call would outlast the rest of its batch
         if hint is not None:
             scheduler.max_hint = self.max_retry_after
         if self.ambient is not None:

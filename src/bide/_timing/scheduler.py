@@ -48,6 +48,10 @@ class Scheduler:
         self.deadline = deadline
         self.max_hint = max_hint
 
+    def rewind(self) -> None:
+        """Start the backoff again from its first delay."""
+        self._delays = iter(self._backoff)
+
     def decide(
         self,
         now: float,

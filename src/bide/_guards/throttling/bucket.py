@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from ..quotas.ledger import Ledger
     from ..quotas.quota import Quota
 
-# A refusal uses this share of an unset `attempts` while other calls' retries get through.
-_UNLUCKY = 0.25
+# A refusal uses this share of an unset `attempts` while other calls' retries get through, and less
+# where the limiter itself has overshot a quota.
+_UNLUCKY, _OVER_QUOTA = 0.25, 0.125
 # The seconds after a refusal for which the server is taken to have nothing to spare.
 _CONTESTED = 10.0
 
@@ -67,7 +68,7 @@ class AdaptiveBucket(Bucket):
     def debit(self, now: float, cost: float) -> Ticket:
         self.in_flight += 1
         waited = self._kept_waiting or (self.is_awaited and self.tokens < self.burst + cost)
-        sent = self.learner.admit(now, cost, waited=waited)
+        sent = self.learner.admit(now, cost, waited=waited, waiters=self.waiters)
         self._kept_waiting = False
         if self.announced is not None:
             sent.debit = self.announced, self.announced.debit(now, cost)
@@ -103,9 +104,7 @@ class AdaptiveBucket(Bucket):
 
     def contested_for(self, now: float) -> float:
         left = self._refused_at + _CONTESTED - now
-        # Noise never ends, and a hold needs its probes.
-        is_quota = self.learner.pace.noise.is_on_quota(now) or not self.learner.pace.noise.share
-        return left if left > EPSILON and is_quota and self.learner.hold.since is None else 0.0
+        return left if left > EPSILON and self.learner.hold.since is None else 0.0  # a hold probes
 
     def stalled_for(self, now: float) -> float:
         since = self.learner.stalled_since
@@ -154,12 +153,15 @@ class AdaptiveBucket(Bucket):
         learner, sent, caller = self.learner, ticket[2], outcome.caller
         self.is_free, self._refused_at = False, now
         began = now - outcome.elapsed - outcome.spent_before
+        noise = learner.pace.noise
         weight = _UNLUCKY if self._retry_succeeded_at > began else 1.0
+        if (self.rate < math.inf or noise.share) and not noise.are_retries_futile():
+            weight = _OVER_QUOTA if noise.is_on_quota(now) else _UNLUCKY
         if sent.spent is None:
-            learner.refused(now, sent, caller.number, outcome.hint, self.max_pause(caller))
+            learner.refused(now, sent, caller.number, began, outcome.hint, self.max_pause(caller))
             if self._succeeded_at <= began:
                 # Its attempts last until its refusals could show a spent window.
-                weight = SHORTEST_RUN / learner.solid_run
+                weight = min(weight, SHORTEST_RUN / learner.solid_run)
             stalled_for, weight = self.stalled_for(now), weight * (not learner.is_spent())
         else:  # the headers explain it, so it says nothing about any other limit
             learner.withdraw(sent)

@@ -4,6 +4,7 @@ import math
 
 from ..._runtime import EPSILON
 from .hold import LONG_HOLD, Hold
+from .noise import TELLING_RUN
 from .pace import Pace
 from .traffic import Sent, Traffic
 
@@ -14,6 +15,12 @@ _SHORTEST_RUN_TIME = 0.02
 _UNLIKELY = 1e-5
 # What a retry that probes early counts for, of a new call, in showing that a hold concerns all.
 _EARLY_RETRY = 0.1
+# A run may have been chance once so many calls that were sent after it have succeeded.
+_OVERTAKEN = 8
+# Once callers have stopped waiting, the new calls are tried together at gaps of these seconds.
+_WAVE_GAP = 0.4
+# A backlog is more than a few waiters, who need more than these seconds at the present rate.
+_FEW_WAITERS, _BACKLOG = 10, 1.0
 # Two measurements of a rate agree if they are within this factor.
 _AGREEMENT = 1.5
 # The rate that a long window's calls start from, and search upwards.
@@ -33,6 +40,7 @@ class Learner:
         self._longest_gap = math.inf if least is None else 1 / least
         self.traffic = Traffic()
         self.is_answering = False  # whether the latest call to end succeeded or was throttled
+        self._got_through_at = -math.inf  # when the latest call to succeed was sent
         self._forget(start)
 
     def _forget(self, rate: float) -> None:
@@ -42,6 +50,10 @@ class Learner:
         self._busy_at = math.inf  # of the latest wait or refusal; inf with nothing to forget
         self.solid_run: float = SHORTEST_RUN
         self._measured = self._hint = 0.0  # at the latest hold
+        # The first call of the run that began that hold, and how many later calls have succeeded.
+        self._run_from = self._overtaken = 0
+        self._patience = math.inf  # of the callers that it holds
+        self._wave_at, self._wave = -math.inf, 0  # the latest wave, and its calls still to go
 
     def restart_from(self, rate: float) -> None:
         self._start = min(self._most, max(self._least, rate))
@@ -67,22 +79,39 @@ class Learner:
         hold = self.hold
         if hold.since is None:
             return 0.0
+        until_wave = self._until_wave(now) if has_new_calls else math.inf
+        if until_wave <= EPSILON:
+            return 0.0
         if hold.probe is not None:
             due = hold.probe.at + self.traffic.verdict_time()
         else:
-            due = now if has_new_calls and hold.doubt > 0 else hold.probe_at
+            is_late = self.stalled_since is not None and now >= self.stalled_since + self._patience
+            due = now if has_new_calls and hold.doubt > 0 and not is_late else hold.probe_at
         if due - now > EPSILON:
-            return due - now
+            return min(due - now, until_wave)
         if hold.probe is not None:
             self._reopen(now, hold.probe)
         return 0.0
 
-    def admit(self, now: float, cost: float, *, waited: bool = False) -> Sent:
+    def _until_wave(self, now: float) -> float:
+        """No call is given up untried: the refusals may have concerned only the calls before it."""
+        if self.stalled_since is None:
+            return math.inf
+        due = max(self.stalled_since + self._patience, self._wave_at) + _WAVE_GAP
+        return 0.0 if self._wave else due - now
+
+    def admit(self, now: float, cost: float, *, waited: bool = False, waiters: int = 0) -> Sent:
         sent = self.traffic.add(now, cost)
         if waited:
             self._busy_at = now
             if self.is_answering and self.hold.since is None:
                 self.pace.grow(cost)
+                is_backlog = waiters > max(_FEW_WAITERS, _BACKLOG * self.pace.rate / (cost or 1))
+                if is_backlog and self.pace.noise.ends_probation(now, self.pace.rate):
+                    self.pace.search_from(self.pace.rate)
+        if waiters and not self._wave and self._until_wave(now) <= EPSILON:
+            self._wave_at, self._wave = now, waiters
+        self._wave = max(0, min(self._wave, waiters) - 1)
         self.hold.admitted(sent)
         return sent
 
@@ -101,23 +130,43 @@ class Learner:
         self.is_answering = succeeded
         if succeeded:
             self.pace.noise.succeeded(attempt)
-        if sent is self.hold.probe:
+            self._got_through_at = max(self._got_through_at, sent.at)
+        if self.is_spent() and sent.number > self._run_from > 0:
+            self._overtaken += 1
+        if self.hold.since is not None and sent.is_held and sent.at >= self.hold.since:
             self._reopen(now, sent)
+        elif self._overtaken == _OVERTAKEN and self.pace.noise.explains_run(now, self._run_from):
+            self.hold.cancel()
         elif self._hint and self.is_spent():
             self.hold.slot_freed()
         self.stalled_since = now if self.is_spent() else None
+        if not self.is_spent():
+            self._run_from = self._overtaken = 0
 
     def refused(
-        self, now: float, sent: Sent, attempt: int, hint: float | None, longest_pause: float
+        self,
+        now: float,
+        sent: Sent,
+        attempt: int,
+        began: float,
+        hint: float | None,
+        longest_pause: float,
     ) -> None:
-        hold, traffic = self.hold, self.traffic
+        """An attempt was refused, of a call that `began` then."""
+        hold, traffic, noise = self.hold, self.traffic, self.pace.noise
+        noise.refused(attempt)
+        is_futile = attempt > 1 and noise.are_retries_futile()
+        if is_futile and hold.since is None and began < self._got_through_at:
+            sent.is_echo = True  # later calls got through, so it concerns this call alone
+            return
         traffic.mark_refused(now, sent, attempt)
-        self.pace.noise.refused(attempt)
+        sent.is_echo |= is_futile
         self.pace.is_hinted = bool(hint)
         self.is_answering, self._busy_at = True, now + min(hint or 0.0, longest_pause)
         if hold.since is not None:
             # Retries that go early, because they are ahead of a new call, must run out too.
-            hold.doubt -= _EARLY_RETRY * (sent.at < hold.probe_at) if attempt > 1 else 1
+            early = _EARLY_RETRY * (sent.at < hold.probe_at) / (10 if is_futile else 1)
+            hold.doubt -= early if attempt > 1 else 1
         if sent is hold.probe:
             self._hold(now, [sent], hint, longest_pause)
         elif not sent.is_held and sent.number > hold.opened_after:
@@ -130,9 +179,21 @@ class Learner:
                 self.solid_run = self._solid_run_from(run[-1])
                 if len(run) >= self.solid_run:
                     self._hold(now, run, hint, longest_pause)
-                    hold.doubt = self.solid_run - sum(call.attempt == 1 for call in run)
-                else:
-                    self.pace.refused(now, run, hint or 0.0)
+                    noise.suspect_quota(now)
+                    new_calls = sum(call.attempt == 1 for call in run)
+                    # Retries show little, and a hint that is obeyed in error holds all for long.
+                    is_weak = bool(hint or new_calls < len(run)) and not noise.is_on_quota(now)
+                    hold.doubt = max(self.solid_run, TELLING_RUN * is_weak) - new_calls
+                    self._run_from, self._overtaken = run[-1].number, 0
+                elif not is_futile:
+                    self._judge_pace(now, sent, run, hint)
+
+    def _judge_pace(self, now: float, sent: Sent, run: list[Sent], hint: float | None) -> None:
+        pace = self.pace
+        if pace.noise.explains_fall(now, sent, pace.rate):
+            pace.search_from(max(pace.rate, 2 * pace.noise.given_back))
+        else:
+            pace.refused(now, run, hint or 0.0)
 
     def _solid_run_from(self, first: Sent) -> float:
         """How many refusals in a row, from `first` on, show that the window is spent."""
@@ -150,7 +211,7 @@ class Learner:
         for call in run:
             call.is_held = True
         self.hold.refused(now, run[-1].at, hint, longest)
-        self._hint = hint or 0.0
+        self._hint, self._patience = hint or 0.0, longest
         if self.stalled_since is None:
             self.stalled_since = run[-1].at
 
@@ -165,8 +226,7 @@ class Learner:
             return
         self._busy_at = now
         held = probe.at - since
-        if held > 0.5:
-            pace.noise.saw_quota(now)
+        pace.noise.hold_ended(now, pace.rate)
         if held > LONG_HOLD:
             # A long window is best used as soon as it opens. Windows of one call each are a pace.
             is_pace = (

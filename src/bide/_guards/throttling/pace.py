@@ -84,19 +84,17 @@ class Pace:
         traffic, noise, cost = self._traffic, self.noise, run[0].cost or 1
         if run[-1].number <= self._cut_after:
             return  # part of an episode that has had its cut
-        if noise.are_retries_futile():
-            self.ceiling = None
-            return
         if self.rate == math.inf and traffic.age(now) < 1:
             return  # a first burst says little about a rate
         if self.ceiling is None and len(run) > 1 and not noise.share:
             # Or a slow search would be far past the quota before it had the refusals to show it.
             self.rate = max(self._least, self.rate / self._search_step(cost) ** 2)
         calls = traffic.back_from(run[0].number, self._cut_after)
-        calls = [call for call in calls if not call.is_echo]
+        is_on_quota = noise.is_on_quota(now)
+        calls = [call for call in calls if not call.is_echo and (is_on_quota or not call.is_held)]
         # At the ceiling of a known quota, one refusal is enough.
         is_at_ceiling = self.rate > _AT_CEILING * (self.ceiling or math.inf)
-        is_expected = is_at_ceiling and noise.is_on_quota(now) and not noise.share
+        is_expected = is_at_ceiling and is_on_quota and not noise.share
         if not is_expected and find_cluster(calls, noise.share)[0] < 3:
             return  # spares most refusals the measuring below
 
@@ -110,7 +108,7 @@ class Pace:
         evidence, share, length = find_cluster(calls, tolerated)
         # The faster the calls, the more clusters chance makes between one climb and the next.
         needed = max(4, math.log(_CLIMB_TIME * sending / cost or 1))
-        if noise.share and not noise.is_on_quota(now):
+        if noise.share and not is_on_quota:
             # With no sign of a quota, a cut is likely to be a mistake: it is rare, and soon undone.
             needed, hint = needed + 3, 0.0
         elif noise.share > 0.1:
@@ -119,21 +117,26 @@ class Pace:
             return
 
         ends_search = self.ceiling is None and self.rate < math.inf
-        if ends_search and (not noise.share or share > noise.share + _PLAIN_EXCESS):
-            noise.saw_quota(now)
+        is_excess = share > noise.share + _PLAIN_EXCESS
+        if is_searching and noise.share and is_excess:
+            noise.saw_quota(now)  # the rate that was given back has raised the share
+        elif ends_search and (not noise.share or is_excess):
+            noise.suspect_quota(now)
         noise.revise(now, calls[length:])
         if is_searching:
+            if not noise.is_on_quota(now):
+                noise.starts_fall(now, sending, self.rate)
             self.settle_below(_AFTER_SEARCH * sending, cost, hint)
         else:
             self._cut(now, sending, share if evidence >= needed else _LONE_EXCESS, cost, hint)
 
     def _cut(self, now: float, sending: float, share: float, cost: float, hint: float) -> None:
         kept = max(_AFTER_CLUSTER, 1 - share)
-        if not self.noise.starts_fall(now, sending):
-            if self.noise.explains_fall(now, sending):
-                return self.search_from(self.rate)
-            if share >= _HEAVY_THROTTLING and self.rate < (self.ceiling or math.inf):
-                kept = 1 - share
+        is_repeated = not self.noise.starts_fall(now, sending, self.rate)
+        if is_repeated and self.noise.is_on_quota(now) and self.noise.explains_deep_fall(sending):
+            return self.search_from(self.rate)
+        if is_repeated and share >= _HEAVY_THROTTLING and self.rate < (self.ceiling or math.inf):
+            kept = 1 - share
         self.settle_below(kept * sending, cost, hint)
 
     def _search_step(self, cost: float) -> float:
