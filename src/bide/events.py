@@ -47,9 +47,10 @@ class Event:
 class RetryScheduled(Event):
     """Attempt number `attempt` failed, and the next starts in `delay` seconds.
 
-    `cause` is what set the delay: `"backoff"`, the server's `"hint"`, or the known wait at the
-    `"breaker"` or `"limiter"`. If `until` refused a result, `error` is a `TryAgain` and `result` is
-    that result. `args` and `kwargs` are those of a decorated or called function.
+    `cause` is what set the delay: `"backoff"`, the server's `"hint"`, a `"budget"` that could not
+    pay, or the known wait at the `"breaker"` or `"limiter"`. If `until` refused a result, `error`
+    is a `TryAgain` and `result` is that result. `args` and `kwargs` are those of a decorated or
+    called function.
     """
 
     attempt: int

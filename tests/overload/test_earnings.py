@@ -2,18 +2,48 @@
 
 import pytest
 
-from bide._run.ledger import SUCCESS_EARNS, Earnings
+from bide._run.ledger import DEFERRED, FREE, SUCCESS_EARNS, Earnings
 
 
 def retries_granted(ledger, now, started_at, attempt=1):
     return sum(ledger.try_spend(now, started_at, attempt) is not None for _ in range(1000))
 
 
-@pytest.fixture
-def spent():
+def run_out(callers):
     ledger = Earnings()
+    ledger.calls = callers
     retries_granted(ledger, 0, 0)
     return ledger
+
+
+@pytest.fixture
+def spent():
+    """A service's ledger, whose calls have piled up since it ran out."""
+    ledger = run_out(callers=10)
+    ledger.calls = 100
+    return ledger
+
+
+def test_a_later_retry_is_deferred_until_the_callers_have_doubled():
+    ledger = run_out(callers=10)
+    grants = []
+    for ledger.calls in (10, 21, 22, 10):
+        grants.append(ledger.try_spend(1, 1, 1))
+    assert grants == [DEFERRED, DEFERRED, None, None]
+    assert ledger.try_spend(1, 0, 1) == FREE
+
+
+@pytest.mark.parametrize(
+    ("callers", "rest", "grant"), [(1, 0.01, DEFERRED), (1, 1, None), (5, 1, DEFERRED)]
+)
+def test_a_lone_caller_that_rests_between_calls_is_no_batch(callers, rest, grant):
+    ledger = run_out(callers)
+    for _ in range(callers):
+        ledger.end_troubled_call(1)
+    ledger.calls += 1
+    assert ledger.calls >= ledger.review_at
+    ledger.review(1 + rest)
+    assert ledger.try_spend(2, 2, 1) == grant
 
 
 def test_the_calls_under_way_when_it_runs_out_keep_their_retries(spent):

@@ -278,11 +278,10 @@ async def test_silence_ends_a_fast_stream_and_a_late_answer_closes_it_again(even
 async def spent(budget):
     """Leave `budget` short, with no call under way that would keep its retries."""
     policy = retrying(on=OSError, budget=budget, backoff=0.01)
-    while "budget" not in note_on(await outcome_of(policy.call(Service(OSError)))):
-        pass
-    pass_time(1)
-    for _ in range(4):
-        await outcome_of(policy.call(Service(OSError)))
+    for _ in range(20):
+        pass_time(1)  # or it would be taken for a batch
+        error = await outcome_of(policy.call(Service(OSError)))
+    assert "budget" in note_on(error)
     return policy
 
 

@@ -5,6 +5,8 @@ import math
 # A line that has stood for this many seconds is watched for growth.
 _STANDING = 5.0
 _GROWTH = 1.1
+# So few callers grow too slowly to show it within that time, so their baseline stays.
+_FEW = 10
 # A service's caller has most likely given up after this many seconds.
 _OVERDUE = 8.0
 # The waiters that a growing crowd may have. Beyond them, the one that came first is refused.
@@ -18,12 +20,15 @@ class Crowd:
         self.is_growing = False
         self._since = self._joined_at = -math.inf
         self._gap = 1.0  # between new calls, on average
-        self._counts: tuple[int, int] | None = None
+        self._peaks = (0, 0)  # of the callers, and of the new calls that wait
+        self._baseline: tuple[int, int] | None = None  # the peaks when they were last noted
+        self._noted_at = -math.inf
 
     def begin(self, since: float) -> None:
         """Hear that a line forms, because of trouble that began at `since`."""
         if since > self._since + 1e-6:
-            self.is_growing, self._since, self._counts = False, since, None
+            self.is_growing, self._peaks, self._baseline = False, (0, 0), None
+            self._since = self._noted_at = since
 
     def joined(self, now: float) -> None:
         """Hear of a new call, as against a retry."""
@@ -43,10 +48,12 @@ class Crowd:
     def count(self, now: float, callers: int, first_attempts: int) -> None:
         """Hear, as somebody joins the line, how many calls there are and how many new ones wait.
 
-        Either number can grow in a batch too, but only at the cost of the other.
+        Either number can grow in a batch too, but only at the cost of the other. Both go up
+        and down if workers do other things between calls, so they are compared with their peaks.
         """
-        if self._counts is not None:
-            pairs = zip((callers, first_attempts), self._counts, strict=True)
+        self._peaks = max(callers, self._peaks[0]), max(first_attempts, self._peaks[1])
+        if self._baseline is not None:
+            pairs = zip((callers, first_attempts), self._baseline, strict=True)
             self.is_growing |= all(count > _GROWTH * before + 1 for count, before in pairs)
-        elif now - self._since >= _STANDING:
-            self._counts = callers, first_attempts
+        if now - self._noted_at >= _STANDING and (self._baseline is None or callers > _FEW):
+            self._baseline, self._noted_at = self._peaks, now

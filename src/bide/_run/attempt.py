@@ -281,7 +281,7 @@ class AttemptLoop:
         attempt = self._attempt
         if attempt is not None and attempt._stage == _RETRYING:
             call = attempt._try.call
-            call.refund()
+            call.abandon()
             if not is_task_cancelled():
                 warnings.warn(
                     f"a retry loop was left while {type(call.error).__name__} awaited its retry, "
@@ -302,5 +302,5 @@ async def _wait_for_breaker(inner: Try) -> None:
                 await (check() if stop is None else unless_stopped(stop, call.runtime, check))
                 inner.is_checked = True
     except BaseException:
-        call.refund()
+        call.abandon()
         raise

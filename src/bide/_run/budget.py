@@ -9,7 +9,7 @@ from .._facade import Facade, Frozen
 from .._guards.protocol import InnerOutcome
 from .._runtime import EPSILON, Clock, current_clock
 from .._runtime.lock import LOCK
-from .ledger import RETRY_EARNS, SUCCESS_EARNS, Allowance, Earnings
+from .ledger import FREE, RETRY_EARNS, SUCCESS_EARNS, Allowance, Earnings, Grant
 
 if TYPE_CHECKING:
     from .call import Call
@@ -49,12 +49,15 @@ class Budget:
     def count_success(self, *, is_retry: bool) -> None:
         pass
 
+    def count_end(self) -> None:
+        """Hear that a call which was counted is over, with no success."""
+
     def charges(self, call: "Call", outcome: InnerOutcome) -> bool:
         """Whether the retry after `outcome` must be paid for. One that a limiter paces is free."""
         return "limiter" not in outcome.failed_at
 
-    def try_spend(self, call: "Call") -> float | None:
-        """Pay for a retry or a hedge. Return the price, or None if it cannot be paid."""
+    def try_spend(self, call: "Call") -> Grant | None:
+        """Pay for a retry or a hedge, or return None if it may not be made."""
         with LOCK:
             return self._ledger.try_spend(self._now(), call.started, call.number)
 
@@ -104,12 +107,21 @@ class EarnedBudget(Budget):
     def count_call(self) -> None:
         ledger = self._ledger
         ledger.calls += 1
-        if ledger.calls & 1023 == 1:  # so that savings fade from about when they were earned
+        if ledger.calls >= ledger.review_at:
             with LOCK:
-                ledger.balance(self._now())
+                ledger.review(self._now())
 
     def count_success(self, *, is_retry: bool) -> None:
-        self._ledger.earned += RETRY_EARNS if is_retry else SUCCESS_EARNS
+        ledger = self._ledger
+        if is_retry:
+            ledger.earned += RETRY_EARNS
+            return self.count_end()
+        ledger.earned += SUCCESS_EARNS
+        ledger.ended += 1
+
+    def count_end(self) -> None:
+        with LOCK:
+            self._ledger.end_troubled_call(self._now())
 
     def charges(self, call: "Call", outcome: InnerOutcome) -> bool:
         """A retry is free if it adds no load to a failing dependency.
@@ -124,10 +136,10 @@ class EarnedBudget(Budget):
             return not (outcome.is_throttling or isinstance(outcome.error, TryAgain))
         return "breaker" in outcome.failed_at
 
-    def try_spend(self, call: "Call") -> float | None:
+    def try_spend(self, call: "Call") -> Grant | None:
         breaker = None if call.lineup is None else call.lineup.breaker
         if breaker is not None and breaker.gauges()["state"] != "closed":
-            return 0.0  # it sets the pace
+            return FREE  # it sets the pace
         return super().try_spend(call)
 
     def describe(self) -> str:

@@ -67,6 +67,7 @@ class Call(InnerCaller):
     _used = 0.0  # of `attempts`, since the latest progress
     _scheduler: Scheduler | None = None
     _price = 0.0  # paid to the budget for a retry still to come
+    is_counted = False  # by the budget, as a call in progress
 
     def __init__(
         self,
@@ -132,7 +133,8 @@ class Call(InnerCaller):
     def admitted(self) -> None:
         """Hear that an attempt got past its guards. Asked only if there is a budget."""
         self._price = 0.0
-        if self.number == 1 and self.plan.budget is not None:
+        if not self.is_counted and self.plan.budget is not None:
+            self.is_counted = True
             inner_of(self.plan.budget).count_call()
 
     def progress(self) -> None:
@@ -142,6 +144,7 @@ class Call(InnerCaller):
 
     def succeed(self) -> None:
         if self.plan.budget is not None:
+            self.is_counted = False
             inner_of(self.plan.budget).count_success(is_retry=self.number > 1)
         if self.has_waited and (batch := situation().batch) is not None:
             batch.got_through()
@@ -214,12 +217,14 @@ class Call(InnerCaller):
         decision = scheduler.decide(now, self._used, hint, waits, skip_backoff=is_prompt)
         if isinstance(decision, str):
             return self.overall_limit() if decision == "total_timeout" else decision
+        self._delay, self._cause = decision
         budget = None if plan.budget is None else inner_of(plan.budget)
         if budget and not self.operation.is_local(error) and budget.charges(self, outcome):
-            if (price := budget.try_spend(self)) is None:
+            if (grant := budget.try_spend(self)) is None:
                 return "budget"
-            self._price = price
-        self._delay, self._cause = decision
+            self._price = grant.price
+            if grant.is_deferred and (wait := scheduler.deferral(now)) > self._delay:
+                self._delay, self._cause = wait, "budget"
         self._due = now + self._delay
         return None
 
@@ -251,7 +256,7 @@ class Call(InnerCaller):
         except Stopped:
             reason = "stop"
         except BaseException as error:
-            self.refund()
+            self.abandon()
             if isinstance(error, Exception):
                 if error.__context__ is None and error not in related(self.error or error):
                     # Or the error that was to be retried would be lost.
@@ -291,11 +296,14 @@ class Call(InnerCaller):
 
     # Ending without a success.
 
-    def refund(self) -> None:
-        """Take back what was paid for a retry that will not be made."""
-        if self._price and self.plan.budget is not None:
-            inner_of(self.plan.budget).refund(self._price)
-        self._price = 0.0
+    def abandon(self) -> None:
+        """Tell the budget that the call is over, and refund a retry that will not be made."""
+        if self.plan.budget is not None:
+            if self._price:
+                inner_of(self.plan.budget).refund(self._price)
+            if self.is_counted:
+                inner_of(self.plan.budget).count_end()
+        self._price, self.is_counted = 0.0, False
 
     def pass_on(self, error: Exception) -> Exception:
         """Return an error that is not one to retry."""
@@ -304,7 +312,7 @@ class Call(InnerCaller):
 
     def give_up(self, reason: Reason, attempts: int) -> Exception:
         """Return the error to raise: the latest attempt's own, with a note."""
-        self.refund()
+        self.abandon()
         error = cast(Exception, self.error)
         if matches((TryAgain,), error):
             error = GaveUpError(self.result, attempts)

@@ -83,6 +83,8 @@ async def run(call: Call, fn: AnyFunction, current: Try | None) -> Any:
             current.last_error = None
             current = None
     finally:
+        if call.is_counted:
+            call.abandon()
         if call.error is not None:
             _forget_errors(call, current)
 
@@ -123,6 +125,8 @@ def run_sync(call: Call, fn: AnyFunction, current: Try | None) -> Any:
             current.last_error = None
             current = None
     finally:
+        if call.is_counted:
+            call.abandon()
         if call.error is not None:
             _forget_errors(call, current)
 

@@ -1,6 +1,7 @@
 """The two ways in which a retry budget keeps its books. No I/O, no lock and no clock."""
 
 import math
+from typing import NamedTuple
 
 from .._runtime import EPSILON
 from .._timing.rolling import RollingSum
@@ -8,45 +9,110 @@ from .._timing.rolling import RollingSum
 SUCCESS_EARNS, RETRY_EARNS = 0.5, 2.1
 
 
+class Grant(NamedTuple):
+    """A retry that the budget allows."""
+
+    price: float
+    is_deferred: bool = False  # whether it must wait longer than its backoff
+
+
+PAID, FREE, DEFERRED = Grant(1), Grant(0), Grant(0, is_deferred=True)
+
+
+class Shortage:
+    """A spell in which the balance keeps running out, and the retries that are made all the same.
+
+    A burst of calls fails before any of its retries can earn. So the calls that are under way when
+    the shortage begins keep their retries.
+
+    A batch's worker that was refused a retry would only send its next job, and lose that too. So a
+    later call's retry is deferred. That makes a service's calls pile up, but not a batch's. Retries
+    are refused once the callers have shown that they are no batch.
+    """
+
+    __slots__ = ("_is_quiet", "_most_callers", "_since", "latest")
+
+    ENDS_AFTER = 30.0
+    _PILE_UP = 2
+    # So few callers are a batch only if each call follows the last within these seconds.
+    _FEW, _PROMPT = 2, 0.25
+    # A call that may go on for ever keeps this many retries, and then one in so many seconds.
+    _FREE_RETRIES, _FREE_EVERY = 9, 2.0
+
+    def __init__(self, now: float, callers: int) -> None:
+        self._since = self.latest = now
+        self._is_quiet = callers <= self._FEW
+        self._most_callers = self._PILE_UP * callers + 1  # 0 once they are known to be no batch
+
+    def grant(self, now: float, started_at: float, attempt: int, callers: int) -> Grant | None:
+        self.latest = now
+        if callers > self._most_callers:
+            self._most_callers = 0
+        if attempt > self._FREE_RETRIES + (now - started_at) / self._FREE_EVERY:
+            return None
+        if started_at <= self._since:
+            return FREE
+        return DEFERRED if self._most_callers else None
+
+    def rested(self, seconds: float) -> None:
+        """Hear that no call was in progress for so long."""
+        if seconds > self._PROMPT and self._is_quiet:
+            self._most_callers = 0
+
+
 class Earnings:
     """Retries that successes have paid for.
 
     A retry that succeeds earns more than it cost, so retries pay for themselves while about half
     of them succeed. Savings fade, or a long calm would pay for a long storm.
-
-    A burst of calls fails before any of its retries can earn. So when the balance first runs out,
-    the calls already under way keep their retries, and only later calls go without.
     """
 
     __slots__ = (
         "_balance",
         "_banked",
-        "_short_at",
-        "_short_since",
+        "_idle_since",
+        "_shortage",
         "_updated_at",
         "calls",
         "earned",
+        "ended",
         "retries",
+        "review_at",
     )
 
     _OPENING_BALANCE = 10.0
     _NEVER_FADES, _FADES_IN = 25.0, 20.0
     # Kept for first retries, which are likelier to succeed than those of a request that is bad.
     _RESERVED = 4
-    _SHORTAGE_ENDS_AFTER = 30.0
-    # A call that may go on for ever keeps this many retries, and then one in so many seconds.
-    _FREE_RETRIES, _FREE_EVERY = 9, 2.0
+    # Every so many calls the balance is brought up to date, so that savings fade from about when
+    # they were earned.
+    _REVIEW_EVERY = 1024
 
     def __init__(self) -> None:
-        self.calls = self.retries = 0
-        self.earned = self._banked = 0.0  # `earned` and `calls` are added to without a lock
+        self.calls = self.ended = self.retries = 0  # the first two are added to without a lock
+        self.earned = self._banked = 0.0  # and so is `earned`
+        self.review_at = 1  # the count of calls at which `review` is due
         self._balance = self._OPENING_BALANCE
         self.restart()
 
     def restart(self) -> None:
         """Forget all times, as the clock has changed."""
         self._updated_at: float | None = None
-        self._short_since = self._short_at = -math.inf
+        self._shortage: Shortage | None = None
+        self._idle_since = math.inf
+
+    def review(self, now: float) -> None:
+        """Hear of a call that has just begun."""
+        self.balance(now)
+        if self._shortage is not None:
+            self._shortage.rested(now - self._idle_since)
+        self._idle_since, self.review_at = math.inf, self.calls + self._REVIEW_EVERY
+
+    def end_troubled_call(self, now: float) -> None:
+        """Hear of the end of a call whose first attempt did not succeed."""
+        self.ended += 1
+        if self._shortage is not None and self.ended >= self.calls:
+            self._idle_since, self.review_at = now, self.calls + 1
 
     def counts(self, now: float) -> tuple[int, int]:
         return self.calls, self.retries
@@ -64,21 +130,19 @@ class Earnings:
         self._balance += income
         return self._balance
 
-    def try_spend(self, now: float, started_at: float, attempt: int) -> float | None:
-        """Pay for the retry after `attempt`. Return the price, or None if it cannot be paid."""
+    def try_spend(self, now: float, started_at: float, attempt: int) -> Grant | None:
+        """Pay for the retry after `attempt`, or return None if it may not be made."""
         if self.balance(now) + EPSILON >= 1 + self._RESERVED * (attempt > 1):
-            price = 1
+            grant: Grant | None = PAID
         else:
-            if now - self._short_at > self._SHORTAGE_ENDS_AFTER:
-                self._short_since = now
-            self._short_at = now
-            free = self._FREE_RETRIES + (now - started_at) / self._FREE_EVERY
-            if started_at > self._short_since or attempt > free:
-                return None
-            price = 0
-        self._balance -= price
-        self.retries += 1
-        return price
+            callers = max(1, self.calls - self.ended)
+            if self._shortage is None or now - self._shortage.latest > Shortage.ENDS_AFTER:
+                self._shortage = Shortage(now, callers)
+            grant = self._shortage.grant(now, started_at, attempt, callers)
+        if grant is not None:
+            self._balance -= grant.price
+            self.retries += 1
+        return grant
 
     def refund(self, now: float, price: float) -> None:
         self._balance += price
@@ -103,11 +167,11 @@ class Allowance:
     def balance(self, now: float) -> float:
         return self.reserve + self.ratio * self.calls.add(now) - self.retries.add(now)
 
-    def try_spend(self, now: float, started_at: float, attempt: int) -> float | None:
+    def try_spend(self, now: float, started_at: float, attempt: int) -> Grant | None:
         if self.balance(now) + EPSILON < 1:
             return None
         self.retries.add(now, 1)
-        return 1
+        return PAID
 
     def refund(self, now: float, price: float) -> None:
         self.retries.take_back(now, price)

@@ -208,9 +208,11 @@ class Race:
                 return False
             refunds.callback(self._hedger.refund)
             if budget is not None:
-                if (price := inner_of(budget).try_spend(call)) is None:
+                if (grant := inner_of(budget).try_spend(call)) is None:
                     return False
-                refunds.callback(inner_of(budget).refund, price)
+                refunds.callback(inner_of(budget).refund, grant.price)
+                if grant.is_deferred:
+                    return False
             if extra.admission is not None:
                 extra.admission.caller = impatient = copy.copy(call)
                 impatient.may_wait = False

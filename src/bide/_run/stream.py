@@ -220,6 +220,7 @@ class Stream(Generic[T]):
                 await self._succeed(current)
         finally:
             current.stop()  # a KeyboardInterrupt may have come between the steps of a read
+            current.call.abandon()
             # The errors' frames hold this stream, a cycle that would keep them.
             current.call.error = current.last_error = None
             if current.admission is not None and (pending := current.admission.release(NEUTRAL)):

@@ -99,7 +99,7 @@ class Try:
             call.error = timeout
             del timeout  # or the error would keep this frame, and the frame the error
         except BaseException:
-            call.refund()
+            call.abandon()
             raise
         else:
             return call.admitted()
@@ -109,7 +109,7 @@ class Try:
         try:
             await report_rejection(self.call, guard, rejection)
         except BaseException:
-            self.call.refund()
+            self.call.abandon()
             raise
 
     async def _wait_at_guards(self) -> None:
@@ -164,6 +164,7 @@ class Try:
     def resume(self, baseline: Any) -> None:
         """In place of `start`, for a first attempt that a form began by itself."""
         self.baseline, self.began, self.call.ambient = baseline, self.call.started, None
+        self.call.is_counted = True
 
     def stop(self, error: BaseException | None = None) -> None:
         """Undo `start`. On an error, the timer must have been stopped."""
@@ -270,6 +271,8 @@ class Try:
                 raise error
             return error is None
         finally:
+            if error is not None:
+                call.abandon()
             if call.is_final:  # also on a cancellation, which an outer timeout may retry
                 note_failure(self, raised if error is None else error)
             # If raised, they hold this frame: a cycle that would keep the caller's too.

@@ -16,7 +16,7 @@ from .._args import Duration, duration
 from .._errors import GuardKind
 from .backoff import default_rng
 
-Cause: TypeAlias = Literal["backoff", "hint"] | GuardKind
+Cause: TypeAlias = Literal["backoff", "hint", "budget"] | GuardKind
 Reason: TypeAlias = (
     Literal["attempts", "backoff", "total_timeout", "deadline", "max_retry_after", "budget"]
     | Literal["exhausted", "stop"]
@@ -26,6 +26,8 @@ Reason: TypeAlias = (
 KnownWait: TypeAlias = tuple[GuardKind, float, float]
 
 MOST_HINT_JITTER = 10.0
+# The mean wait of a retry that the budget could not pay for.
+_DEFERRAL = 1.0
 # A guard that is late by less than this is late only through rounding.
 _ROUNDING = 1e-9
 
@@ -51,6 +53,13 @@ class Scheduler:
     def rewind(self) -> None:
         """Start the backoff again from its first delay."""
         self._delays = iter(self._backoff)
+
+    def deferral(self, now: float) -> float:
+        """How long a retry waits that the budget could not pay for."""
+        return min(_DEFERRAL * (0.5 + self._random()), (self.deadline - now) / 2)
+
+    def _random(self) -> float:
+        return (getattr(self._backoff, "rng", None) or default_rng).random()
 
     def decide(
         self,
@@ -80,7 +89,7 @@ class Scheduler:
             if spread_hint:
                 # Callers that got the same hint must not all come back at the same instant.
                 room = max(0.0, min(hint, MOST_HINT_JITTER, (time_left - hint) / 2))
-                hint += room * (getattr(self._backoff, "rng", None) or default_rng).random()
+                hint += room * self._random()
             if hint > delay:
                 delay, cause = hint, "hint"
 
