@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import statistics
 
 import pytest
 
@@ -81,17 +80,17 @@ def test_random_refusals_slow_a_batch_little_more_than_with_plain_retries(
 
 
 @pytest.mark.parametrize("hint", [None, 1])
-@pytest.mark.parametrize("share", [0.1, 0.3])
-def test_random_refusals_mostly_lose_no_more_arrivals_than_plain_retries(share, hint):
+@pytest.mark.parametrize(("share", "rate"), [(0.1, 1), (0.1, 5), (0.3, 0.2), (0.3, 5), (0.5, 5)])
+def test_random_refusals_lose_no_more_arrivals_than_plain_retries(share, rate, hint):
     async def run(rng, policy):
         call = policy()(server(rng, lambda _: rng.random() < share, hint))
-        return len(await arrivals(rng, call, 5, 200))
+        return len(await arrivals(rng, call, rate, 120))
 
     gains = [
         simulate(run, seed=seed, policy=default) - simulate(run, seed=seed, policy=plain)
         for seed in (1, 2, 3)
     ]
-    assert statistics.median(gains) >= 0, gains
+    assert sum(gains) >= 0, gains
 
 
 @pytest.mark.parametrize("hint", [None, 1])

@@ -74,7 +74,7 @@ async def test_a_deferred_retry_says_why_and_keeps_the_deadline(events):
     for _ in range(10):
         await outcome_of(policy.call(Service(OSError)))
     del events[:]
-    await policy.call(Service(OSError, "ok"))
+    await outcome_of(policy.replace(attempts=2).call(Service(OSError)))
     await policy.replace(total_timeout=0.2).call(Service(OSError, "ok"))
     patient, hurried = (each for each in events if isinstance(each, bide.events.RetryScheduled))
     assert (patient.cause, hurried.cause) == ("budget", "budget")

@@ -19,8 +19,8 @@ _EARLY_RETRY = 0.1
 _OVERTAKEN = 8
 # Once callers have stopped waiting, the new calls are tried together at gaps of these seconds.
 _WAVE_GAP = 0.4
-# A backlog is more than a few waiters, who need more than these seconds at the present rate.
-_FEW_WAITERS, _BACKLOG = 10, 1.0
+# Waiters are a backlog if they need more than these seconds at the present rate.
+_BACKLOG = 3.0
 # Two measurements of a rate agree if they are within this factor.
 _AGREEMENT = 1.5
 # The rate that a long window's calls start from, and search upwards.
@@ -106,9 +106,9 @@ class Learner:
             self._busy_at = now
             if self.is_answering and self.hold.since is None:
                 self.pace.grow(cost)
-                is_backlog = waiters > max(_FEW_WAITERS, _BACKLOG * self.pace.rate / (cost or 1))
-                if is_backlog and self.pace.noise.ends_probation(now, self.pace.rate):
-                    self.pace.search_from(self.pace.rate)
+                is_backlog = waiters > 1 and waiters * cost > _BACKLOG * self.pace.rate
+                if is_backlog and self.pace.noise.ends_probation(now):
+                    self.pace.search_from(max(self.pace.rate, self.pace.noise.given_back))
         if waiters and not self._wave and self._until_wave(now) <= EPSILON:
             self._wave_at, self._wave = now, waiters
         self._wave = max(0, min(self._wave, waiters) - 1)

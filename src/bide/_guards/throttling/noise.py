@@ -14,9 +14,6 @@ _MOST_NOISE, _LEAST_NOISE = 0.6, 0.02
 TELLING_RUN, _TELLING_HOLD, _CURE = 14, 11, 50
 # Each lone refusal speaks for noise by how far the rate is below what got through, up to a limit.
 _SHOWS_NOISE, _MOST_FROM_ONE = 0.45, 0.2
-# The seconds for which a fall may cause a backlog without showing a quota.
-_PROBATION = 4.0
-_NEAR = 0.6
 # A fall stays while a greater share than this is refused, or the share has fallen by some standard
 # errors. If that share has plainly fallen, there is a quota.
 _HEAVY = 0.65
@@ -44,7 +41,6 @@ class Noise:
         self.given_back = 0.0  # the rate to search from once they have proved needless
         self._got_through = 0.0  # the part of that rate that was not refused
         self._fell_after = 0  # the number of the last call before those cuts
-        self._fell_at = 0.0
         self._caution = 1.0
         self._needless = 0.0  # the weight of the refusals that the fall should have cured
         self._quota_seen_at = -math.inf
@@ -111,7 +107,7 @@ class Noise:
         if rate <= self.fell_from:
             return False
         self.fell_from, self._fell_after, self._needless = rate, self._traffic.count, 0
-        self._fell_at, self._got_through = now, self._traffic.admitted_rate(now)
+        self._got_through = self._traffic.admitted_rate(now)
         if self._traffic.age(now) < _FIRST_SECONDS and limit == math.inf:
             self._got_through *= _NOT_SAVED
         return True
@@ -150,13 +146,13 @@ class Noise:
             is_due = self._needless >= _SHOWS_NOISE * self._caution
         return not self._may_be_quota(now, _SOME_RELIEF) and is_due and self._end_fall()
 
-    def ends_probation(self, now: float, rate: float) -> bool:
-        """Whether a fall that has caused a backlog has had its time to show a quota, and failed."""
-        is_due = now >= self._fell_at + _PROBATION
-        if not (self.fell_from and is_due) or self._quota_seen_at > -math.inf:
+    def ends_probation(self, now: float) -> bool:
+        """Whether a fall that has caused a backlog has shown no quota, and so must be undone.
+
+        If there is one after all, the rate that is given back soon shows it.
+        """
+        if not self.fell_from or self._quota_seen_at > -math.inf:
             return False
-        if self._caution == 1 and _NEAR * self._got_through < rate < _NEAR * self.fell_from:
-            return False  # cuts alone brought it far down, to near what got through, as at a quota
         return not self._may_be_quota(now, _CLEAR_RELIEF) and self._end_fall()
 
     def _may_be_quota(self, now: float, enough_relief: float) -> bool:
