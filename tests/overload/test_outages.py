@@ -225,6 +225,16 @@ async def test_a_map_does_not_wait_for_the_bad_items_that_are_left_at_its_end(er
     assert server.calls == 48 + 16 * 5
 
 
+@pytest.mark.parametrize("error", [OSError, TimeoutError, Throttled])
+@pytest.mark.parametrize(("bad", "workers"), [(20, 1), (10, 10), (25, 10)])
+async def test_a_run_of_items_that_looks_like_an_outage_takes_no_others_with_it(
+    error, bad, workers
+):
+    server = Server(lambda now, job: 20 <= job < 20 + bad and error)
+    call = bide.policy(on=OSError, throttled=Throttled, attempt_timeout=1)(server)
+    assert await lost_by_workers(call, jobs=80, workers=workers) == list(range(20, 20 + bad))
+
+
 @pytest.mark.parametrize("lost_by", [lost_by_workers, lost_by_map])
 async def test_a_long_run_of_items_that_get_a_500_takes_no_others_with_it(lost_by):
     server = Server(lambda now, job: 20 <= job < 110 and http_error(500))

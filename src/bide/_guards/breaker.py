@@ -17,7 +17,7 @@ from .circuit import CLOSED, HALF_OPEN
 from .circuit_setup import make_circuit, result_of, verdict_on
 from .gate import Gate, wait_at
 from .outage import Result
-from .outage_wait import outage_wait_left, spare_attempt
+from .outage_wait import is_latecomer, outage_wait_left, spare_attempt
 from .period import Pass, Permit
 from .permits import CALL, CHECK, UNCOUNTED, Permits
 from .protocol import (
@@ -97,6 +97,9 @@ class BreakerGate(Gate[Permits], InnerBreaker):
 
     async def enter(self, caller: InnerCaller, cost: float = CALL) -> Ticket:
         with LOCK:
+            if self._is_latecomer(caller) and self.circuit.delay(self.queue.now()):
+                self.circuit.hurry(self.queue.now())
+                self.queue.wake_first()
             ticket = self._admit_now(caller, cost, is_next=not self.queue.line)
             is_refused = ticket is None and not self.queue.line and not self._may_queue(caller)
             wait = self.circuit.delay(self.queue.clock()) if is_refused else 0.0
@@ -113,6 +116,15 @@ class BreakerGate(Gate[Permits], InnerBreaker):
         for _ in range(min(caller.number - _CHEAP_ATTEMPTS, 2)):
             if self.queue.line and self._is_costly_probe(caller):
                 await self.enter(caller, CHECK)
+
+    def goes_first(self, caller: InnerCaller) -> bool:
+        return self.queue.is_crowded or self._is_latecomer(caller)
+
+    def _is_latecomer(self, caller: InnerCaller) -> bool:
+        """The outage may be only a run of bad jobs, which the newest is likeliest to be past."""
+        if self.is_certain or self.queue.is_crowded or self.circuit.rules.fixed_open_time:
+            return False
+        return is_latecomer(caller, self.circuit.outage_age(self.queue.now()))
 
     def _is_costly_probe(self, caller: InnerCaller) -> bool:
         """Whether it has few attempts left, and time to wait."""

@@ -25,6 +25,8 @@ from .ramp import Latency
 CLOSED, OPEN, HALF_OPEN = BreakerState.CLOSED, BreakerState.OPEN, BreakerState.HALF_OPEN
 _LONGEST_GAP = 1.8  # between the probes of a busy client
 _LONGEST_COSTLY_GAP = 6.0
+# For callers that wait only a second, and would otherwise be given up untried.
+_HURRIED_GAP = 0.4
 DEFAULT_OPEN_FOR = Exponential(0.1, _LONGEST_GAP, factor=1.6, jitter=0.3)
 PROBE_TIMEOUT = 30.0
 
@@ -77,7 +79,7 @@ class Circuit:
         self.latency = Latency()
         self._monitor = Monitor(self.latency, self.rules.shortest_run)
         self._outage = Outage(math.inf)
-        self._closed_at = self._admitted_at = self._sampled_at = -math.inf
+        self._closed_at = self._admitted_at = self._sampled_at = self._hurried_at = -math.inf
         self._clock_after = self._serial  # earlier calls were timed by another clock
 
     def forget_times(self) -> None:
@@ -155,11 +157,22 @@ class Circuit:
             if probe.is_blocking and self.rules.probe_timeout is None:
                 # Each probe that hangs holds a thread, so they get rarer as the outage goes on.
                 seconds = min(PROBE_TIMEOUT, max(seconds, self.outage_age(probe.began)))
+            elif self._outage.timeout < math.inf and self.rules.probe_timeout is None:
+                seconds = min(seconds, self._longest_gap(now))
             return probe.began + min(seconds, self._failure_shows_in()) - now
         if self.state is CLOSED and self.limit < math.inf:
             # Calls that never end must not hold every place.
             return self._admitted_at + max(1.0, 2 * self.latency.recent) - now
         return math.inf
+
+    def hurry(self, now: float) -> None:
+        """Probe often for the next second."""
+        self._hurried_at = now
+        if self.reopens_at < math.inf:
+            self.reopens_at = min(self.reopens_at, self._admitted_at + _HURRIED_GAP)
+
+    def _longest_gap(self, now: float) -> float:
+        return _HURRIED_GAP if now < self._hurried_at + 1 else math.inf
 
     @property
     def probe_timeout(self) -> float:
@@ -352,7 +365,7 @@ class Circuit:
                 if probe.is_costly:
                     seconds = max(seconds, min(self.outage_age(now) / 4, _LONGEST_COSTLY_GAP))
                 seconds -= now - probe.began
-            seconds = max(seconds, self._monitor.probe_gap(outage))
+            seconds = min(max(seconds, self._monitor.probe_gap(outage)), self._longest_gap(now))
         self._outage, self.reopens_at = outage, now + seconds
         self._change(OPEN, seconds, reason)
 

@@ -107,6 +107,10 @@ class Gate(Debit, Generic[M]):
                 return 0.0  # if it waited outside the line, a lower priority could take its turn
             return self.machine.forecast(now, cost, 0)
 
+    def goes_first(self, caller: InnerCaller) -> bool:
+        """Whether a newcomer is served before those of its priority who already wait."""
+        return self.queue.is_crowded
+
     def has_room(self) -> bool:
         most = MOST_WAITERS if self.queue.is_crowded else math.inf
         return self.queue.waiting < min(self.max_waiters, most)
@@ -175,7 +179,7 @@ class _Wait:
             gate.queue.sweep(now)
             gate.queue.count_crowd(now, is_new=caller.number == 1)
         rank = PRIORITIES.index(caller.priority)
-        order = order_of_newcomer(rank, newest_first=any(each.queue.is_crowded for each in gates))
+        order = order_of_newcomer(rank, newest_first=any(each.goes_first(caller) for each in gates))
         first = gates[0]
         has_slot = len(gates) > 1 and first.machine.available(now) > first.queue.cost_ahead(rank)
         blockers = self._in_the_way(has_slot)

@@ -34,6 +34,13 @@ def outage_wait_left(caller: InnerCaller, waited: float, age: float, crowded_for
     return max(_EACH_CALL - waited, patience - age)
 
 
+def is_latecomer(caller: InnerCaller, age: float) -> bool:
+    """Whether it is a batch's next job, after the workers have stopped waiting for the outage."""
+    situation = caller.situation
+    is_job = caller.number == 1 and situation.batch is None and not situation.is_serving
+    return is_job and 0 < outage_wait_left(caller, 0.0, age, 0.0) <= _EACH_CALL
+
+
 def spare_attempt(circuit: Circuit, now: float, outcome: InnerOutcome) -> None:
     """Under `bide.map`, let a failure that an outage explains use none of an unset `attempts`."""
     batch = outcome.caller.situation.batch

@@ -33,7 +33,10 @@ class Stall:
         if any(has_answer(RateLimitedError()) for has_answer in situation.fallbacks):
             patience = min(patience, _IN_A_CROWD)
             return min(left, patience - age)
-        return min(left, max(patience - age, min(patience, _EACH_CALL) - waited))
+        own = min(patience, _EACH_CALL)
+        if caller.number == 1 and age - waited < patience:  # it stays for its one try
+            own = min(patience, max(own, patience - age + waited + _EACH_CALL))
+        return min(left, max(patience - age, own - waited))
 
     def goes_on(self, now: float) -> None:
         """Hear of a refusal. Those who began to wait before the stall have set no timer for it."""

@@ -155,7 +155,8 @@ class AdaptiveBucket(Bucket):
         began = now - outcome.elapsed - outcome.spent_before
         noise = learner.pace.noise
         weight = _UNLUCKY if self._retry_succeeded_at > began else 1.0
-        if (self.rate < math.inf or noise.share) and not noise.are_retries_futile():
+        is_common = self.rate < math.inf or noise.share or learner.traffic.is_first_burst(now)
+        if is_common and not noise.are_retries_futile():
             weight = _OVER_QUOTA if noise.is_on_quota(now) else _UNLUCKY
         if sent.spent is None:
             learner.refused(now, sent, caller.number, began, outcome.hint, self.max_pause(caller))

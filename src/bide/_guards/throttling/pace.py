@@ -84,7 +84,7 @@ class Pace:
         traffic, noise, cost = self._traffic, self.noise, run[0].cost or 1
         if run[-1].number <= self._cut_after:
             return  # part of an episode that has had its cut
-        if self.rate == math.inf and traffic.age(now) < 1:
+        if self.rate == math.inf and traffic.is_first_burst(now):
             return  # a first burst says little about a rate
         if self.ceiling is None and len(run) > 1 and not noise.share:
             # Or a slow search would be far past the quota before it had the refusals to show it.

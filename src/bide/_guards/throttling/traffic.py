@@ -88,6 +88,9 @@ class Traffic:
         """The seconds since the oldest call that is kept. A full log counts as old."""
         return now - self._calls[0].at if len(self._calls) < _MOST_KEPT else _KEPT_SECONDS
 
+    def is_first_burst(self, now: float) -> bool:
+        return self.age(now) < 1
+
     def sending_rate(self, now: float) -> float:
         """The cost sent per second, over the last second or all that is kept, whichever is more."""
         calls = self._calls
