@@ -16,6 +16,8 @@ _DOUBLING_TIME = 0.25
 _MOST_GROWTH = 1.5
 # A search ignores this share of refusals, or noise would end it far below the quota.
 _SEARCH_TOLERANCE = 0.15
+# There is no such noise if so many calls of the search got through, before the latest few.
+_CLEAN_SEARCH, _SEARCH_CLUSTER = 40, 10
 # The ceiling as a share of the rate that was refused: after a search, and at least otherwise. Cuts
 # are shallow, since deep ones leave clients that share a quota with unequal parts.
 _AFTER_SEARCH = 0.65
@@ -104,7 +106,9 @@ class Pace:
         is_searching = is_binding and self.ceiling is None
         if is_binding:
             sending = self.rate if is_searching else min(self.rate, 1.2 * latest)
-        tolerated = noise.share or _SEARCH_TOLERANCE * is_searching
+        earlier = calls[_SEARCH_CLUSTER:]
+        was_clean = len(earlier) >= _CLEAN_SEARCH and not any(call.is_refused for call in earlier)
+        tolerated = noise.share or _SEARCH_TOLERANCE * (is_searching and not was_clean)
         evidence, share, length = find_cluster(calls, tolerated)
         # The faster the calls, the more clusters chance makes between one climb and the next.
         needed = max(4, math.log(_CLIMB_TIME * sending / cost or 1))
