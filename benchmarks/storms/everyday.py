@@ -156,3 +156,23 @@ async def spike(client, rng, *, rate=20, capacity=50, down=8, seconds=30):
     times = sorted(poisson(rng, rate, end + seconds) + poisson(rng, 5 * rate, end, start=10))
     requests = await open_loop(rng, times, client(server.answer))
     return {"success": requests.success(), "load": server.calls / len(requests)}
+
+
+async def wide_batch(client, rng, *, capacity=100, jobs=2000, tasks=60):
+    """A batch has more workers than the server has room for, and the server sheds the excess."""
+    server = Workers(lambda time: 1 / capacity, max_backlog=0.2)
+    return await batch_figures(client, server, jobs, tasks, jobs / capacity)
+
+
+async def quiet_and_throttled(client, rng, *, rate=2, seconds=120):
+    """Two requests a second, and one call in five gets a 429 whatever the rate."""
+    server = Server(lambda key: rng.random() < 0.2 and Throttled)
+    requests = await steady(rng, rate, seconds, client(server.answer))
+    return {"success": requests.success(), "load": server.calls / len(requests)}
+
+
+async def noisy_quota(client, rng, *, limit=50, jobs=3000, tasks=20):
+    """A batch meets a quota, and one call in ten gets a 429 within the quota too."""
+    quota = Bucket(limit)
+    server = Server(lambda job: (rng.random() < 0.1 and Throttled) or quota.fault(job), JOB, 0.02)
+    return await batch_figures(client, server, jobs, tasks, jobs / limit)

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import bide
+from benchmarks.storms.servers import Bucket
 from benchmarks.storms.world import now, simulate
 
 from ..core.support import Throttled
@@ -113,3 +114,15 @@ def test_half_of_the_tenants_shut_out_starve_no_other(rate, hint):
         return await arrivals(rng, default()(server(rng, shut_out.__contains__, hint)), rate, 200)
 
     assert simulate(run, seed=1) == set(range(200)) - shut_out
+
+
+@pytest.mark.parametrize(("share", "slowest"), [(0.02, 1.2), (0.2, 1.6)])
+def test_random_refusals_on_top_of_a_quota_do_not_stall_a_batch(share, slowest):
+    async def run(rng):
+        quota = Bucket(50)
+        call = default()(server(rng, lambda _: rng.random() < share or quota.take(), None))
+        return await batch(call, 3000, 20)
+
+    lost, took = simulate(run, seed=1)
+    assert not lost
+    assert took < slowest * 3000 / 50

@@ -130,6 +130,7 @@ class Learner:
         self.is_answering = succeeded
         if succeeded:
             self.pace.noise.succeeded(attempt)
+            self.pace.noise.count(now, is_refused=False)
             self._got_through_at = max(self._got_through_at, sent.at)
         if self.is_spent() and sent.number > self._run_from > 0:
             self._overtaken += 1
@@ -190,6 +191,7 @@ class Learner:
 
     def _judge_pace(self, now: float, sent: Sent, run: list[Sent], hint: float | None) -> None:
         pace = self.pace
+        pace.noise.count(now, is_refused=True)
         if pace.noise.explains_fall(now, sent, pace.rate):
             pace.search_from(max(pace.rate, 2 * pace.noise.given_back))
         else:

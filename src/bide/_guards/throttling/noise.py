@@ -6,6 +6,7 @@ below what used to get through, the fall has cured nothing, and its rate is give
 
 import math
 
+from .floor import Floor
 from .traffic import Sent, Traffic
 
 # A greater share of refusals is never taken for noise, and a smaller one is forgotten.
@@ -25,10 +26,11 @@ _FIRST_SECONDS, _NOT_SAVED = 2.0, 0.6
 # A share is learned from few calls, so somewhat more is tolerated.
 _MARGIN = 1.25
 # To each of several clients that share a quota, the others look like noise too. So for a while
-# after a quota has shown itself it takes a deeper fall, above all to tolerate more than a little.
+# after a quota has shown itself, only a little of it is tolerated, apart from a `Floor`.
 _QUOTA_MEMORY = 60.0
 _LITTLE = 0.1
-_FALL_ON_QUOTA, _DEEPEST_FALL = 0.4, 0.08
+# A rate within this factor of what got through is no longer taken to be above the quota.
+_NEAR = 1.1
 # Retries are futile when so many in a row are refused, with a new call's success between each two.
 _FUTILE_RETRIES = 7
 
@@ -36,7 +38,8 @@ _FUTILE_RETRIES = 7
 class Noise:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
-        self.share = 0.0  # of calls that is refused at any rate
+        self._share = 0.0  # as falls have shown it
+        self._floor = Floor()
         self.fell_from = 0.0  # the rate sent before the cuts that have followed each other, or 0
         self.given_back = 0.0  # the rate to search from once they have proved needless
         self._got_through = 0.0  # the part of that rate that was not refused
@@ -47,6 +50,16 @@ class Noise:
         self._refused_retries = 0
         self._has_success = False  # since the latest of those
         self._do_retries_help = False  # whether one has succeeded since they were last futile
+
+    @property
+    def share(self) -> float:
+        """Of calls that is refused at any rate."""
+        return max(self._share, min(self._floor.share, _MOST_NOISE))
+
+    def count(self, now: float, *, is_refused: bool) -> None:
+        """Hear of a success, or of a refusal that no hold explains."""
+        if self._quota_seen_at > -math.inf:
+            self._floor.count(now, is_refused=is_refused)
 
     def succeeded(self, attempt: int) -> None:
         self._has_success = True
@@ -89,16 +102,16 @@ class Noise:
             self._caution = 1.0 if self.share else _SLOWER_AFTER_HOLD
 
     def saw_quota(self, now: float) -> None:
-        self.share = min(self.share, _LITTLE * self.is_on_quota(now))
+        self._share = min(self._share, _LITTLE * self.is_on_quota(now))
         self._quota_seen_at, self.fell_from, self._caution = now, 0.0, _SLOWER_AFTER_HOLD
 
     def revise(self, now: float, before: list[Sent]) -> None:
         """A cluster has outgrown the share that was taken for noise. `before` led up to it."""
         seen = self._traffic.refused_share(before)
         is_telling = len(before) > 20
-        if is_telling or (self.share > _LITTLE and self.is_on_quota(now)):
-            share = min(self.share, max(self.share / 2, 1.2 * seen))
-            self.share = share if share > _LEAST_NOISE else 0.0
+        if is_telling or (self._share > _LITTLE and self.is_on_quota(now)):
+            share = min(self._share, max(self._share / 2, 1.2 * seen))
+            self._share = share if share > _LEAST_NOISE else 0.0
         if is_telling and not seen and self.is_on_quota(now):
             self._quota_seen_at = now  # the latest cut was a cure
 
@@ -119,20 +132,12 @@ class Noise:
         self.suspect_quota(now)
         if share > _HEAVY or self.is_on_quota(now):
             return False
-        self.share = min(_MARGIN * share, _MOST_NOISE)
+        self._share = min(_MARGIN * share, _MOST_NOISE)
         return True
 
-    def explains_deep_fall(self, rate: float) -> bool:
-        """Whether one more cut on a known quota, at `rate`, shows noise too. Learn its share."""
-        traffic = self._traffic
-        calls = traffic.back_from(traffic.count, max(self._fell_after, traffic.count - 100))
-        share = traffic.refused_share(calls)
-        fall = _FALL_ON_QUOTA if share <= _LITTLE else _DEEPEST_FALL
-        # A great share is more often a rate far above the quota, so it takes more calls to believe.
-        if share >= _MOST_NOISE or len(calls) < 100 * share or rate > fall * self._got_through:
-            return False
-        self.share, self.fell_from = share, 0.0
-        return True
+    def has_fallen(self, rate: float) -> bool:
+        """Whether cuts have brought `rate` down to about what got through before them."""
+        return bool(self.fell_from) and rate < _NEAR * self._got_through
 
     def explains_fall(self, now: float, sent: Sent, rate: float) -> bool:
         """Whether refusing `sent` at `rate` shows that the fall cured nothing. Learn the share."""
@@ -171,7 +176,7 @@ class Noise:
     def _end_fall(self) -> bool:
         calls = self._traffic.back_from(self._traffic.count, 0)
         share = max(self._traffic.refused_share(calls[:length]) for length in (15, 50, None))
-        self.share = min(_MARGIN * share, _MOST_NOISE)
+        self._share = min(_MARGIN * share, _MOST_NOISE)
         self.given_back, self.fell_from = self.fell_from, 0.0
         self._caution = 1.0
         return True

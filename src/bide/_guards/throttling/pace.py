@@ -94,9 +94,10 @@ class Pace:
         calls = traffic.back_from(run[0].number, self._cut_after)
         is_on_quota = noise.is_on_quota(now)
         calls = [call for call in calls if not call.is_echo and (is_on_quota or not call.is_held)]
-        # At the ceiling of a known quota, one refusal is enough.
+        # At the ceiling of a known quota one refusal is enough, unless cuts should have cured it.
         is_at_ceiling = self.rate > _AT_CEILING * (self.ceiling or math.inf)
         is_expected = is_at_ceiling and is_on_quota and not noise.share
+        is_expected = is_expected and not noise.has_fallen(self.rate)
         if not is_expected and find_cluster(calls, noise.share)[0] < 3:
             return  # spares most refusals the measuring below
 
@@ -137,8 +138,6 @@ class Pace:
     def _cut(self, now: float, sending: float, share: float, cost: float, hint: float) -> None:
         kept = max(_AFTER_CLUSTER, 1 - share)
         is_repeated = not self.noise.starts_fall(now, sending, self.rate)
-        if is_repeated and self.noise.is_on_quota(now) and self.noise.explains_deep_fall(sending):
-            return self.search_from(self.rate)
         if is_repeated and share >= _HEAVY_THROTTLING and self.rate < (self.ceiling or math.inf):
             kept = 1 - share
         self.settle_below(kept * sending, cost, hint)
