@@ -7,6 +7,9 @@ BENCH_ARGS ?=
 # Names on PATH, or paths. uv downloads those that it cannot find.
 PYTHONS ?= 3.11 3.12 3.13 3.14 3.14t
 
+# The tests start many interpreters, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 BENCHMARKS := overhead scale metrics soak storms header_quotas pool patterns shedding services \

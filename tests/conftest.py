@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import bide
@@ -33,3 +35,9 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk the thousands of tests and all that they import."""
+    gc.collect()
+    gc.freeze()

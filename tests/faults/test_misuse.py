@@ -107,7 +107,7 @@ def complaints(main, backend):
 
 
 async def plain_for_over_a_policy():
-    for attempt in retrying(on=OSError, backoff=0.001):
+    for attempt in retrying(on=OSError, backoff=10):
         with attempt:
             await anyio.sleep(0)
             if attempt.number == 1:
@@ -115,7 +115,7 @@ async def plain_for_over_a_policy():
 
 
 async def plain_for_over_delays():
-    for _ in bide.delays(0.001, attempts=2):
+    for _ in bide.delays(10, attempts=2):
         await anyio.sleep(0)
 
 
