@@ -1,6 +1,5 @@
 """The adaptive limiter, against servers that give no quota headers."""
 
-import contextlib
 import itertools
 import math
 import random
@@ -22,20 +21,7 @@ from ..core.support import (
     outcome_of,
     together,
 )
-
-
-async def call(guard, error=None, seconds=0.01):
-    with contextlib.suppress(Throttled, ValueError):
-        async with guard:
-            await anyio.sleep(seconds)
-            if error:
-                raise error
-
-
-async def at_once(count, *args, **kwargs):
-    async with anyio.create_task_group() as group:
-        for _ in range(count):
-            group.start_soon(lambda: call(*args, **kwargs))
+from .support import at_once, call
 
 
 async def in_turn(count, *args, **kwargs):

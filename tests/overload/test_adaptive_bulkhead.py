@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import random
 
@@ -10,28 +9,13 @@ import bide.testing
 from bide._guards.adaptive_bulkhead import LimitLearner
 from bide.events import LimitChanged
 
-
-class Throttled(Exception):
-    retry_after = None
-
-
-async def call(guard, error=None, seconds=0.01):
-    with contextlib.suppress(Throttled, ValueError):
-        async with guard:
-            await anyio.sleep(seconds)
-            if error:
-                raise error
-
-
-async def together(count, *args, **kwargs):
-    async with anyio.create_task_group() as group:
-        for _ in range(count):
-            group.start_soon(lambda: call(*args, **kwargs))
+from ..core.support import Throttled
+from .support import at_once, call
 
 
 async def test_bulkhead_cuts_once_per_episode_down_to_its_least(events):
     bulkhead = bide.AdaptiveBulkhead(on=Throttled, start=20, min_limit=3, name="db")
-    await together(20, bulkhead, Throttled)
+    await at_once(20, bulkhead, Throttled)
     assert events == [LimitChanged("db", "bulkhead", 20, 15)]
     for _ in range(20):
         await anyio.sleep(0.01)
@@ -43,13 +27,13 @@ async def test_bulkhead_is_not_moved_by_light_load_or_other_errors():
     bulkhead = bide.AdaptiveBulkhead(on=Throttled)
     for seconds in itertools.islice(itertools.cycle([0.01, 1]), 200):
         await call(bulkhead, seconds=seconds)
-    await together(200, bulkhead, ValueError)
+    await at_once(200, bulkhead, ValueError)
     assert bulkhead.limit == 20
 
 
 async def test_bulkhead_grows_to_its_most_while_latency_holds():
     bulkhead = bide.AdaptiveBulkhead(max_limit=40)
-    await together(800, bulkhead)
+    await at_once(800, bulkhead)
     assert bulkhead.limit == 40
 
 
